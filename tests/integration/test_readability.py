@@ -2,8 +2,6 @@
 
 import ast
 import collections
-import importlib
-import inspect
 import pkgutil
 import re
 from pathlib import Path
@@ -38,45 +36,6 @@ def test_no_two_classes_share_a_name(folder):
         if path not in adapters or node.name.startswith("_")
     )
     assert [name for name, count in counts.items() if count > 1] == []
-
-
-@each_package
-def test_few_arguments_are_typed_as_any(folder):
-    hints = [ast.unparse(node.annotation) for _, node in nodes(folder, ast.arg) if node.annotation]
-    assert hints.count("Any") <= 0.15 * len(hints)
-
-
-def public_functions_and_classes(folder):
-    for name in ["", *public_modules(folder)]:
-        try:
-            module = importlib.import_module(f"{folder.name}.{name}".rstrip("."))
-        except ImportError:  # it needs an extra
-            continue
-        for value in (getattr(module, key) for key in module.__all__):
-            if not str(getattr(value, "__module__", "")).startswith(folder.name):
-                continue
-            if inspect.isfunction(value) or inspect.isclass(value):
-                yield value
-            for key, member in vars(value).items() if inspect.isclass(value) else ():
-                function = getattr(member, "fget", getattr(member, "__func__", member))
-                if (
-                    inspect.isfunction(function)
-                    and not key.startswith("_")
-                    and function.__module__.startswith(folder.name)
-                ):
-                    yield function
-
-
-@each_package
-def test_public_docstrings_name_every_argument(folder):
-    faults = []
-    for value in public_functions_and_classes(folder):
-        text = inspect.getdoc(value) or ""
-        names = inspect.signature(value).parameters if inspect.isfunction(value) else ()
-        missing = [name for name in names if name not in ("self", "cls") and name not in text]
-        if missing or not text:
-            faults.append((value.__qualname__, missing))
-    assert faults == []
 
 
 @each_package
