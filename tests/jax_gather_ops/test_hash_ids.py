@@ -31,8 +31,20 @@ def test_a_row_depends_on_the_value_alone(value):
     with jax.enable_x64():
         got.append(whole(ids))
     if abs(value) <= 100:
-        got += [whole(ids.astype(dtype)) for dtype in (np.int8, np.int32)]
+        got.append(whole(ids.astype(np.int8)))
+        got.append(from_halves(ids.astype(np.int32), ids.astype(np.int32) >> 31))
+    if 0 <= value < 2**32:
+        got.append(from_halves(ids, 0))
     assert {x.item() for x in got} == {by_hand(value, 1009, 7)}
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_ids_that_a_transform_may_have_cut_are_refused(transform, dtype):
+    raw = np.array([2**40 + 5, 3_000_000_000], dtype)
+    hashed = transform(lambda ids: jgo.hash_ids(jax.numpy.asarray(ids), 1000))
+    with pytest.raises(ValueError, match="cuts 64-bit arguments.*high=0"):
+        hashed(raw)
 
 
 def test_patterned_ids_spread_evenly():

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from .._compat import Value
-from .._types import Fill, fill_value, in_range, or_sentinel, sum_dtype, trailing
+from .._types import Fill, fill_value, in_range, is_inexact, or_sentinel, sum_dtype, trailing
 
 # Which ids share an output row: none, those along the last axis, or runs that start at offsets.
 Pool = Literal["none", "last", "offsets"]
@@ -102,31 +102,45 @@ def _gather(
     fill: Fill,
     dtype: DTypeLike,
     decode: Callable[[Array], Array] = lambda rows: rows,
+    on_cpu: bool = False,
 ) -> Array:
     weights, offsets = split_extras(extras, weighted, pool)
     num_rows = table.shape[0]
+
+    def is_bad(ids: Array) -> Array:
+        return ids >= num_rows if fill == "nan_above" else ~in_range(ids, num_rows)
+
+    # A NaN term makes its whole bag NaN, so floats need no second pass over the ids.
+    marks_bad = fill in ("nan", "nan_above")
+    marks_terms = marks_bad and pool != "none" and is_inexact(dtype)
 
     def terms(ids: Array, weights: Array | None) -> Array:
         rows = decode(take(table, ids)).astype(sum_dtype(dtype))
         if weights is not None:
             rows = rows * trailing(weights, rows.ndim).astype(rows.dtype)
-        if fill in ("nan", "any"):
-            return rows
-        valid = trailing(in_range(ids, num_rows), rows.ndim)
-        return jnp.where(valid, rows, np.zeros((), rows.dtype))
+        if fill in ("zero", "nan_above"):
+            valid = trailing(in_range(ids, num_rows), rows.ndim)
+            rows = jnp.where(valid, rows, np.zeros((), rows.dtype))
+        if marks_terms:
+            rows = jnp.where(trailing(is_bad(ids), rows.ndim), fill_value(rows.dtype), rows)
+        return rows
 
-    bad = ids >= num_rows if fill == "nan_above" else ~in_range(ids, num_rows)
+    bad = is_bad(ids)
     if pool == "none":
         out = decode((_take_or_zero if fill in ("zero", "nan_above") else take)(table, ids))
     elif pool == "last":
-        row = jax.eval_shape(decode, table).shape[1:]
-        out = _sum_last(terms, ids, weights, row, sum_dtype(dtype))
         bad = bad.any(-1)
+        if on_cpu:
+            row = jax.eval_shape(decode, table).shape[1:]
+            out = _sum_last(terms, ids, weights, row, sum_dtype(dtype))
+        else:
+            # An accelerator's compiler fuses the gather into the sum.
+            out = terms(ids, weights).sum(ids.ndim - 1, dtype=sum_dtype(dtype))
     else:
         add = over_leading(functools.partial(_add_rows, num_rows=offsets.shape[-1]), ids.ndim - 1)
         bags = bag_of_each_id(offsets, ids.shape[-1])
         out, bad = add(terms(ids, weights), bags), add(bad.astype(jnp.int32), bags) > 0
-    if fill in ("nan", "nan_above"):
+    if marks_bad and not marks_terms:
         out = jnp.where(trailing(bad, out.ndim), fill_value(out.dtype), out)
     return out
 

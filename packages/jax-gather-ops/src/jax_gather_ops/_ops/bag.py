@@ -16,7 +16,7 @@ from .._backends.portable import over_leading
 from .._primitives.gather import bag_of_each_id, scatter
 from .._types import OutSharding, fill_value, is_inexact, reshard, spec_of, sum_dtype, trailing
 from .ids import Ids, Mode, integers, prepare
-from .lookup import as_table, holds_nan, placed, read_rows, stored
+from .lookup import as_table, holds_nan, placed, read_rows, stored, within_reach
 from .quantize import QuantizedTable
 from .ragged import from_lengths, from_offsets
 
@@ -85,6 +85,7 @@ def bag(
     ready = prepare("bag", numbers, array.shape[0], mode, pad_id, unused, shows_nan=shows_nan)
     if ready.ids.ndim == 0:
         raise ValueError("bag: ids must have an axis to pool, but is a scalar. Use lookup.")
+    array, ready = within_reach("bag", array, ready)
 
     natural = _result_dtype(array.dtype, combiner, weights is not None)
     factors = None

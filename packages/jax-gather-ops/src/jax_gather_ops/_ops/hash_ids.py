@@ -27,13 +27,14 @@ def hash_ids(
     """Hash ids of up to 64 bits to rows in `[0, rows)`.
 
     An id's row depends only on its value, `rows` and `seed`: not on its dtype, the device or the
-    release. With x64 off, `jax.jit` cuts a 64-bit argument to 32 bits before any function sees it.
-    So hash NumPy ids before the jitted step, or pass their two halves as `ids` and `high`.
+    release. With x64 off, `jax.jit` cuts a 64-bit argument to 32 bits before any function sees it,
+    so traced 32-bit ids need `high`. Or hash NumPy ids before the jitted step.
 
     Args:
         ids: Integers of any shape. NumPy arrays and Python ints keep all their 64 bits.
         rows: The number of rows of the table.
-        high: The upper 32 bits of each id, if `ids` holds only the lower 32.
+        high: The upper 32 bits of each id, if `ids` holds only the lower 32. Pass 0 if all ids are
+            in `[0, 2**32)`.
         seed: Chooses one of 2**32 hash functions.
         pad_id: A raw id that is padding. It gives -1, for `lookup` or `bag` with `pad_id=-1`.
 
@@ -42,7 +43,8 @@ def hash_ids(
 
     Raises:
         TypeError: If the ids are not integers, or `rows` or `seed` is not an int.
-        ValueError: If `rows` or `seed` is out of range, or `high` does not match `ids`.
+        ValueError: If `rows` or `seed` is out of range, or `high` does not match `ids`, or traced
+            ids need it.
 
     >>> rows = hash_ids(np.array([7, 2**32 + 7, 0]), 1000, pad_id=0)
     >>> bool(rows[0] != rows[1]), int(rows[2])
@@ -58,9 +60,11 @@ def hash_ids(
         raise ValueError(f"hash_ids: seed must be in [0, 2**32), but is {seed}.")
     numbers = integers("hash_ids", "ids", _as_64_bits(ids))
     lower, upper = _halves(numbers)
-    if high is not None:
+    if high is None:
+        _check_not_cut(numbers)
+    else:
         given = integers("hash_ids", "high", high)
-        if given.shape != numbers.shape:
+        if given.shape not in ((), numbers.shape):
             raise ValueError(
                 f"hash_ids: high has shape {given.shape}, but ids has {numbers.shape}. "
                 "Pass the upper 32 bits of each id."
@@ -76,6 +80,22 @@ def hash_ids(
         is_pad = (lower == np.uint32(pad % 2**32)) & (upper == np.uint32((pad >> 32) % 2**32))
         hashed = jnp.where(is_pad, np.int32(-1), hashed)
     return jnp.asarray(hashed)
+
+
+def _check_not_cut(ids: Array | np.ndarray) -> None:
+    """Raise if the ids may be what a transform left of 64-bit ones. No trace of that remains."""
+    is_traced = isinstance(ids, jax.core.Tracer)
+    if (
+        is_traced
+        and ids.dtype.itemsize == 4
+        and jax.dtypes.canonicalize_dtype(np.int64) != np.int64
+    ):
+        raise ValueError(
+            f"hash_ids: ids is a traced {ids.dtype} array. With x64 off, JAX cuts 64-bit arguments "
+            "to that, and they would hash to other rows. Hash them before the jitted function, or "
+            "pass their upper 32 bits as high. That is high=0 for ids in [0, 2**32), and "
+            "high=ids >> 31 for int32 ids that may be negative."
+        )
 
 
 def _as_64_bits(ids: ArrayLike) -> ArrayLike:

@@ -15,8 +15,8 @@ from jaxtyping import Array, ArrayLike, Integer, Shaped
 
 from .._primitives.gather import gather, scatter
 from .._primitives.quantized import quantized_gather
-from .._types import OutSharding, is_inexact, mesh_of, sharding_for, spec_of, sum_dtype
-from .ids import Mode, check_size, prepare
+from .._types import OutSharding, in_range, is_inexact, mesh_of, sharding_for, spec_of, sum_dtype
+from .ids import Ids, Mode, check_size, prepare
 from .quantize import QuantizedTable, checked
 
 
@@ -32,7 +32,8 @@ def lookup(
     """Read the rows of `table` at `ids`.
 
     Args:
-        table: An array whose first axis is its rows, or the result of `quantize`.
+        table: An array whose first axis is its rows, or the result of `quantize`. Of a NumPy array,
+            a memory map or a `jax.Ref`, only the rows at `ids` are read.
         ids: Integers of any shape.
         mode: What an id outside `[0, rows)` gets, negative ones included: `"nan"` (for integer
             tables, the fill of `jnp.take`), `"zero"`, `"clip"` (the nearest row), `"error"` or
@@ -57,6 +58,7 @@ def lookup(
     array = as_table("lookup", table)
     shows_nan = holds_nan(array.dtype, dtype)
     ready = prepare("lookup", ids, array.shape[0], mode, pad_id, shows_nan=shows_nan)
+    array, ready = within_reach("lookup", array, ready)
     # If the gather widens the rows itself, their gradient is not rounded before it is summed.
     wide = dtype is not None and is_inexact(dtype) and np.dtype(dtype).itemsize >= 4
     read = sum_dtype(array.dtype) if wide else array.dtype
@@ -161,10 +163,38 @@ def stored(table: Array | QuantizedTable) -> Array:
     return table.data if isinstance(table, QuantizedTable) else table
 
 
-def as_table(where: str, table: Any) -> Array | QuantizedTable:
-    """`table` as a JAX array, checked. `where` is the caller's name, for the error."""
+def as_table(where: str, table: Any) -> Any:
+    """`table`, checked but not yet copied. `where` is the caller's name, for the error."""
     if isinstance(table, QuantizedTable):
         return checked(where, table)
+    if isinstance(table, (np.ndarray, jax.Ref)) and table.ndim:
+        return table
+    return _as_array(where, table)
+
+
+def within_reach(where: str, table: Any, ready: Ids) -> tuple[Array | QuantizedTable, Ids]:
+    """A table that the primitives can read, and its ids.
+
+    Turning a NumPy array or a `jax.Ref` into a JAX array copies all of it. So the wanted rows are
+    taken out first, and serve as a small table with one row for each id.
+    """
+    if isinstance(table, Array | QuantizedTable):
+        return table, ready
+    ids, num_rows = ready.ids, table.shape[0]
+    on_host = isinstance(table, np.ndarray)
+    if (on_host and isinstance(ids, jax.core.Tracer)) or not 0 < ids.size < num_rows:
+        return _as_array(where, table[...]), ready
+    xp: Any = np if on_host else jnp
+    ids = xp.asarray(ids)
+    rows = table[xp.clip(ids, 0, num_rows - 1).ravel()]
+    places = xp.arange(ids.size, dtype=np.int32).reshape(ids.shape)
+    # A bad id stays outside the small table, on the same side.
+    outside = xp.where(ids < 0, np.int32(-1), np.int32(ids.size))
+    places = xp.where(in_range(ids, num_rows), places, outside)
+    return _as_array(where, rows), ready._replace(ids=jnp.asarray(places))
+
+
+def _as_array(where: str, table: Any) -> Array:
     if isinstance(table, np.ndarray) and table.dtype.kind in "iu":
         narrow = jax.dtypes.canonicalize_dtype(table.dtype)
         if narrow != table.dtype and np.any(table.astype(narrow) != table):

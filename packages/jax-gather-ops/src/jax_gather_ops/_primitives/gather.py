@@ -243,6 +243,7 @@ gather_p = define(
     _gather_type,
     batch=_batch_gather,
     portable=portable.gather,
+    on_cpu=functools.partial(portable.gather, on_cpu=True),
     kernel=native.gather,
     exchange=sharded.gather,
 )

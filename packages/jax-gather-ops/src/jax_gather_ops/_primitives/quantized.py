@@ -99,6 +99,7 @@ quantized_gather_p = define(
     _type,
     batch=_batch,
     portable=portable.quantized_gather,
+    on_cpu=functools.partial(portable.quantized_gather, on_cpu=True),
     kernel=native.quantized_gather,
 )
 ad.primitive_jvps[quantized_gather_p] = _jvp
