@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from op_cost_tracer import trace_model
-from op_cost_tracer._models.presets import PRESETS
+from op_cost_tracer._util.presets import PRESETS
 
 pytestmark = pytest.mark.one_version
 COMMAND = Path(sys.executable).with_name("op-cost")

@@ -14,11 +14,11 @@ from op_cost_tracer._models.api import trace_architecture
 from op_cost_tracer._models.families.registry import read_architecture
 from op_cost_tracer._models.mesh import batch_ways, meshes
 from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.presets import PRESETS
 from op_cost_tracer._models.stages import Stages
 from op_cost_tracer._planning import training_search
 from op_cost_tracer._planning.frameworks import leading_dense_layers, maxtext_flags, megatron_flags
 from op_cost_tracer._util.numbers import divisors
+from op_cost_tracer._util.presets import PRESETS
 
 H100 = Hardware.named("h100-sxm")
 SMALL = PRESETS["llama-3-8b"] | {"num_hidden_layers": 4, "vocab_size": 8192}

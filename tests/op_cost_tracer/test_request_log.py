@@ -37,32 +37,88 @@ SAME = {
     "json array": json.dumps(ROWS, indent=2),
     "openai": '{"created": 10, "usage": {"prompt_tokens": 812, "completion_tokens": 96}}\n'
     '{"created": 1244.5, "usage": {"prompt_tokens": 12000, "completion_tokens": 310}}',
-    "mooncake": '{"timestamp": 0, "input_length": 812, "output_length": 96, "hash_ids": []}\n'
-    '{"timestamp": 1234500, "input_length": 12000, "output_length": 310, "hash_ids": [1]}',
+    "bailian": '{"chat_id": 1, "timestamp": 1, "input_length": 812, "output_length": 96}\n'
+    '{"chat_id": 2, "timestamp": 1235.5, "input_length": 12000, "output_length": 310}',
+    "seconds beside hashes": JSONL.replace("}", ', "hash_ids": [1]}'),
+    "burstgpt": "Timestamp,Model,Request tokens,Response tokens,Total tokens\n"
+    "5,GPT-4,812,96,908\n7,GPT-4,0,0,0\n1239.5,GPT-4,12000,310,12310\n",
+    "us dates": HEADER + "11/16/2023 11:50:00 PM,812,96\n11/17/2023 12:10:34.5 AM,12000,310\n",
+    "european dates": HEADER + "30.11.2023 23:50:00,812,96\n01.12.2023 00:10:34.5,12000,310\n",
+    "one day, either way": HEADER + "01/02/24 10:00:00,812,96\n01/02/24 10:20:34.5,12000,310\n",
+    "compact dates": HEADER + "20250304T235000,812,96\n20250305T001034.5,12000,310\n",
+    "microseconds": "time (µs),input,output\n0,812,96\n1234500000,12000,310\n".encode("cp1252"),
+    "a latency beside": "time_ms,start_time,input,output\n900,0,812,96\n850,1234.5,12000,310\n",
+    "numpy's header": "# " + CSV,
+    "hashes as ids": "#," + HEADER + "#1,0,812,96\n# a comment\n#2,1234.5,12000,310\n",
+    "long text": f'{HEADER[:-1]},text\n0,812,96,{"x" * 200_000}\n1234.5,12000,310,"a,\nb"\n',
+    "a total": CSV + "Total,12812,406\n",
+    "two files joined": HEADER + "0,812,96\n" + HEADER + "1234.5,12000,310\n",
+    "anthropic": '{"ts": 0, "usage": {"input_tokens": 12, "cache_read_input_tokens": 800, '
+    '"output_tokens": 96}}\n{"ts": 3, "usage": null}\n{"ts": 1234.5, "usage": {"input_tokens": 0, '
+    '"cache_creation_input_tokens": 12000, "output_tokens": 310}}',
 }
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
+    def read(content, log_time=None):
         path = tmp_path / "log"
         path.unlink(missing_ok=True)  # which is quicker than writing over it
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_log(path)
+        return read_log(path, log_time)
 
     return read
 
 
 @pytest.mark.parametrize("form", SAME)
 def test_each_way_of_saving_gives_the_same_requests(form, read):
-    assert read(SAME[form]) == (LENGTHS, TIMES, [])
+    lengths, times, notes = read(SAME[form])
+    assert (lengths, times) == (LENGTHS, pytest.approx(TIMES))
+    assert notes[0].startswith("Read 2 requests over 1,234 s")
 
 
-def test_what_is_assumed_is_said(read):
-    lengths, times, notes = read("when,input,output\n1,5,0\n2,7,3\n")
+def test_what_is_left_out_or_assumed_is_counted(read):
+    lengths, times, notes = read("when,input,output\n1,5,0\n2,7,3\n3,0,0\n4,,\nSum,12,3\n")
     assert (lengths, times) == ([(5, 1), (7, 3)], None)
-    assert "no output" in notes[0] and "no column of arrival times" in notes[1]
-    assert "spreadsheet's dates" in read(HEADER + "45246.76,5,5\n45246.77,5,5\n").notes[0]
+    assert "2 requests, with no times" in notes[0]
+    assert [note.split()[0] + note[-3:] for note in notes[1:]] == [
+        "Failed 2.",
+        "Rows 1.",
+        "Requests 1.",
+    ]
+
+
+def times_in(name, *times, more=""):
+    rows = (f"{time},{i},{o}\n" for time, (i, o) in zip(times, LENGTHS, strict=True))
+    return f"{name},input{more},output{more}\n" + "".join(rows)
+
+
+MOONCAKE = "".join(
+    json.dumps({"timestamp": time, "input_length": i, "output_length": o, "hash_ids": [1]}) + "\n"
+    for time, (i, o) in zip((0, 1234500), LENGTHS, strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("content", "flag"),
+    [
+        (MOONCAKE, "timestamp:ms"),
+        (times_in("timestamp", 0, 1234500, more="_length"), "timestamp:ms"),
+        (times_in("timestamp", 45720.5, 45720.5 + 1234.5 / 86400), "timestamp:days"),
+        (times_in("time", 0.5, 0.5 + 1234.5 / 86400), "time:days"),
+        (times_in("ts", 0, 1234500000), "ts:us"),
+        (times_in("date", "01/02/2024 23:50:00", "02/02/2024 00:10:34.5"), "date:dmy"),
+        ("time,input,output\n1234.5,12000,310\n0,812,96\n", "time"),
+        ("timestamp,created,input,output\n0,7,812,96\n1234.5,8,12000,310\n", "timestamp"),
+    ],
+)
+def test_times_that_read_two_ways_are_refused_with_the_flag_that_reads_them(content, flag, read):
+    with pytest.raises(ValueError, match=f"--log-time {flag}[,.]"):
+        read(content)
+    assert read(content, flag)[:2] == (LENGTHS, pytest.approx(TIMES))
+    assert read(content, "none").times is None
+    with pytest.raises(ValueError, match="must be one of its columns"):
+        read(content, "sent")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +126,7 @@ def test_what_is_assumed_is_said(read):
     [
         ("", "holds no requests"),
         (HEADER, "holds no requests"),
-        ("input_tokens,latency\n5,1\n", "line 2: there is no output_tokens"),
+        ("input_tokens,latency\n5,1\n", "both input_tokens and output_tokens"),
         (CSV + "\n3,n/a,5\n", "line 5: the input is 'n/a'"),
         (CSV + "3,0,5\n", "line 4: the input is '0'"),
         (CSV + "3,2.5,5\n", "line 4: the input is '2.5'"),
@@ -80,11 +136,19 @@ def test_what_is_assumed_is_said(read):
         (CSV + "3,1,024,5\n", "line 4: it has 4 cells"),
         (CSV + "nan,5,5\n", "line 4: the time is 'nan'"),
         (CSV + "01/02/2024 10:00,5,5\n", "line 4: the time is '01/02/2024 10:00'"),
-        (CSV + "2024-01-01,5,5\n", "spans more than 30 years"),
+        (times_in("ts", 1700000000, 1700000000000), "spans more than 30 years"),
+        (times_in("ts", "1.74109E+12", "1.74109E+12"), "spreadsheet has rounded"),
+        (times_in("ts", "17:03.9", "17:13.9"), "line 2: the time is '17:03.9'"),
+        (times_in("ts", "23:59:50", "00:00:10"), "have no year"),
+        (times_in("ts", "2024-11-03 01:30:00 PDT", "2024-11-03 01:10:00 PST"), "another zone"),
+        ('input,output,note\n5,5,"hi\n6,6,b\n', "line 2: its quotes do not match"),
+        ('input,output,note\n5,5,"hi\n6,6,b\n7,7,c"\n', "line 2: its quotes do not match"),
+        ("input,output\n5,1\n6,2\n11,3\n", "line 4: it is the sum of the others"),
+        ("ts\tinput\toutput\n0\t5\t5\n1,250\t5\t5\n", "line 3: 1,250 could be 1250 or 1.250"),
         (JSONL + '{"timestamp": 3, "input_tok\n', "line 3: it is not valid JSON"),
-        (JSONL + '{"input": 5, "output": 5}', "line 3: it has no arrival time"),
+        (JSONL + '{"input": 5, "output": 5}', "line 3: the time is ''"),
         (JSONL + "7", "line 3: it must be an object"),
-        ('{"input": true, "output": 5}', "line 1: the input is True"),
+        ('{"input": true, "output": 5}', "line 1: the input is 'True'"),
         ('{"prompt": "Hello", "output": 5}', "line 1: the input is 'Hello'"),
         pytest.param("[" * 100_000, "line 1: it is not valid JSON", id="deep"),
     ],

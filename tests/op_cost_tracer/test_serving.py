@@ -279,12 +279,11 @@ def test_a_sorted_log_is_sampled_from_end_to_end(tmp_path):
     assert mixed.time_to_first_token == pytest.approx((short + long) / 2, rel=0.08)
 
 
-def test_a_request_beyond_the_configs_context_gets_a_note():
-    def noted(input):
-        serving = run(DENSE | {"max_position_embeddings": 109}, input=input, concurrency=1)
-        return any("config allows 109" in note for note in serving.assumptions)
-
-    assert noted(101) and not noted(100)
+def test_a_request_may_fill_the_context_but_not_pass_it():
+    model = DENSE | {"max_position_embeddings": 109}
+    assert run(model, input=100, concurrency=1).tokens_per_second > 0
+    with pytest.raises(ValueError, match="110 tokens can never fit"):
+        run(model, input=101, concurrency=1)
 
 
 @pytest.mark.parametrize(

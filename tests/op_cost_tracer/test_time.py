@@ -38,7 +38,8 @@ def test_a_kernel_takes_its_compute_or_its_memory_time():
     assert product.tokens_per_second == 10 / product.seconds
     added = trace(lambda x: x + 1)(square(2**14)).predict(TOY)
     assert added.seconds == pytest.approx(2**31 / 1e10 + 1e-6)
-    assert (added.bound, added.fits, added.headroom, added.mfu) == ("memory", False, -(2**30), 0)
+    assert (added.bound, added.fits, added.mfu) == ("memory", False, 0)
+    assert added.headroom + added.reserved_bytes == -(2**30)
 
 
 def test_small_matmuls_are_less_efficient():

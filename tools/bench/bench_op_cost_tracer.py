@@ -21,9 +21,9 @@ from op_cost.validation import layouts, published
 from op_cost_tracer import Hardware, compiled_memory, trace, trace_model
 from op_cost_tracer._models.families.registry import read_architecture
 from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.presets import PRESETS
 from op_cost_tracer._models.steps import build_step
 from op_cost_tracer._util.garbage import gc_paused
+from op_cost_tracer._util.presets import PRESETS
 from op_cost_tracer._util.units import format_mesh
 
 

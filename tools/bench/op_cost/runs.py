@@ -16,8 +16,8 @@ from op_cost_tracer._cli.parser import mesh
 from op_cost_tracer._models.api import trace_architecture
 from op_cost_tracer._models.families.registry import read_architecture
 from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.presets import PRESETS
 from op_cost_tracer._models.stages import Stages
+from op_cost_tracer._util.presets import PRESETS
 
 SOURCES = {
     "dgxc": "NVIDIA/dgxc-benchmarking at 1b9bb6b3cf and 6be5ea0e19, each model's README",

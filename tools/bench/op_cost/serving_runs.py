@@ -13,9 +13,9 @@ from pathlib import Path
 
 from op_cost_tracer import Hardware
 from op_cost_tracer._cli.parser import mesh
-from op_cost_tracer._models.presets import PRESETS
 from op_cost_tracer._serving.deployment import Deployment, Service
 from op_cost_tracer._serving.server import DoesNotFit
+from op_cost_tracer._util.presets import PRESETS
 
 MODELS = PRESETS | {
     "minimax-m2.5": PRESETS["minimax-m2"],

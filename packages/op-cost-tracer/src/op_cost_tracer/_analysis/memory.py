@@ -57,6 +57,8 @@ class MemoryUsage:
         for index, kernel in enumerate(fused.kernels):
             self._add_kernel(index, kernel)
         self._copy_aliased_outputs(reusable)
+        if counted_outside and not fragmentation:
+            self._hold_weights()
 
         self._unwritten, self._gaps = self._find_unwritten(reusable), self._find_gaps()
         parts = self._timeline(self._lifetimes), self._unwritten, self._gaps
@@ -230,6 +232,13 @@ class MemoryUsage:
         if self._last.get(value) == index:
             return self._owned.pop(value, None)
         return None
+
+    def _hold_weights(self) -> None:
+        """As in FSDP, a layer's gathered weights are all there throughout its backward pass."""
+        if any(kernel.root.phase == "backward" for kernel in self.fused.kernels):
+            for lifetime in self._lifetimes:
+                if lifetime.producer is not None and lifetime.value.role == "weights":
+                    lifetime.first, lifetime.last = 0, self._end
 
     def _copy_aliased_outputs(self, reusable: Collection[Value]) -> None:
         """Add a copy for each output that is an argument the caller keeps, or another output."""

@@ -74,8 +74,9 @@ def write(path: str | None, text: str) -> None:
             raise OSError(errno.EBADF, "It is closed", "standard output")
         else:
             # What is redirected is UTF-8 whatever the locale, as with -o, so no name is lost.
-            if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-                sys.stdout.reconfigure(encoding="utf-8")
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                encoding = None if sys.stdout.isatty() else "utf-8"
+                sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
             _print(sys.stdout, text)
 
 
@@ -86,9 +87,8 @@ def say(kind: str, message: str) -> None:
 
 
 def _print(stream: TextIO, text: str) -> None:
-    encoding = stream.encoding or "utf-8"
     try:
-        stream.write(text.encode(encoding, errors="replace").decode(encoding))
+        stream.write(text)
         stream.flush()
     except OSError:
         # Python would flush it again at exit, fail again, and replace the exit status.

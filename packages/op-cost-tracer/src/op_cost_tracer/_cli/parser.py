@@ -32,6 +32,10 @@ _MODEL_HELP = "a preset (see op-cost models), a Hugging Face config.json, folder
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _StoreOnce)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"op-cost: error: {one_line(message, 300)} (see {self.prog} --help)\n")
 
@@ -44,7 +48,7 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-class _NoteGiven(argparse.Action):
+class _StoreOnce(argparse.Action):
     """Stores a value, and in `<name>_given` that it is not the default."""
 
     def __call__(
@@ -54,6 +58,9 @@ class _NoteGiven(argparse.Action):
         value: object,
         option_string: str | None = None,
     ) -> None:
+        if getattr(namespace, f"{self.dest}_given", False):
+            first = getattr(namespace, self.dest)
+            parser.error(f"{option_string} is given twice, as {first} and {value}. Give it once")
         vars(namespace).update({self.dest: value, f"{self.dest}_given": True})
 
 
@@ -119,10 +126,10 @@ def make_parser() -> argparse.ArgumentParser:
         "--by",
         choices=LABELS,
         default="layer",
-        action=_NoteGiven,
         help="the rows of the table or CSV",
     )
     report.set_defaults(by_given=False)
+    _switch(report, "--require-fit", "exit with 1 if the step does not fit")
     _add_output_flags(report, REPORT_FORMATS)
 
     fit = command("fit", "rank the ways to shard a step; the flags that you give are not searched")
@@ -132,6 +139,7 @@ def make_parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "--top", type=count, metavar="N", default=10, help="plans to show (default 10)"
     )
+    _switch(fit, "--require-fit", "exit with 1 if no plan fits")
     _add_output_flags(fit, FORMATS)
 
     _add_serve_flags(
@@ -191,6 +199,9 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     )
     traffic.add_argument(
         "--log", metavar="FILE", help="requests as CSV or JSON Lines, in place of those two"
+    )
+    traffic.add_argument(
+        "--log-time", metavar="COLUMN[:UNIT]", help="the log's arrival times, like ts:ms, or none"
     )
     traffic.add_argument(
         "--prefix", type=count, metavar="N", help="tokens that all prompts start with"

@@ -111,6 +111,7 @@ class StoredEstimate(Struct):
     assumptions: list[str]
     bubble_seconds: Seconds
     doubts: list[str]
+    reserved_bytes: Count = 0
     seconds_range: tuple[float, float] | None = None
     days: float | None = None
     device_hours: float | None = None

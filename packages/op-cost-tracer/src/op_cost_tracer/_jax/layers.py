@@ -25,6 +25,7 @@ Path = tuple[str, ...]
 _WRAPPERS = ("params", "model", "batch_stats")  # keys that wrap a model and name no layer
 _ARRAY_ATTRIBUTES = ("value", "raw_value", "_raw_value", "array")  # of nnx and haliax wrappers
 _PARAMETER_NAMES = ("kernel", "weight", "bias", "scale", "embedding")
+_COPIES = ("all_gather", "convert_element_type")
 _FLOATS = ("float", "bfloat", "complex")
 
 
@@ -177,7 +178,7 @@ class _LayerNamer:
                 for value in node.outputs:
                     if value.size > 1:
                         owners[value] = owner
-                        if node.phase != "backward":  # a cast or a gather, and not a gradient
+                        if node.phase != "backward" or node.name in _COPIES:  # not a gradient
                             value.role = next(x.role for x in node.inputs if x in owners)
 
     def follow_gradients(self, graph: Graph) -> None:

@@ -13,13 +13,13 @@ from op_cost_tracer._models.families.registry import UnknownFamily, read_archite
 from op_cost_tracer._models.mesh import Role, ways, without
 from op_cost_tracer._models.mesh_checks import check_mesh
 from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.presets import PRESET_NOTES
 from op_cost_tracer._models.sources import ModelLike, find_config, scheme_in_name
 from op_cost_tracer._models.stages import Stages
 from op_cost_tracer._models.steps import build_step, trace_step
 from op_cost_tracer._models.storage import Storage
 from op_cost_tracer._report import Report, as_report
 from op_cost_tracer._util.dtypes import dtype_bits
+from op_cost_tracer._util.presets import PRESET_NOTES
 
 _MAX_UNROLLED_LAYERS = 1000
 
@@ -93,6 +93,7 @@ def trace_model(
 
     Raises:
         FileNotFoundError: there is no such file, folder or hub id.
+        PermissionError: the hub's model is gated, and you have no access to it.
         ImportError: the model needs the `torch` or `hub` extra.
         ValueError: the configuration or an option is invalid, or the mesh does not divide the model.
 
@@ -198,6 +199,13 @@ def _missing_quantization(name: str, arch: Architecture, options: Options) -> It
 
 def _assumptions(arch: Architecture, options: Options) -> Iterator[str]:
     training = options.mode == "train"
+    if 0 < arch.context < (seq := options.length(arch.positions)):
+        yield (
+            f"A sequence of {seq:,} tokens is beyond this model's context of {arch.context:,}, so "
+            "it needs rope_scaling. Serving engines refuse it otherwise."
+        )
+    if options.quantises_on_load and arch.has_experts:
+        yield "The experts stay 16-bit, as transformers quantises only linear layers for QLoRA."
     if options.expert_axes:
         yield "The router spreads tokens evenly over the devices."
     if options.tp_overlap and ways(options.mesh, Role.FEATURES) == 1:

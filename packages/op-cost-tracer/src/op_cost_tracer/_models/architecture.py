@@ -51,6 +51,7 @@ class Architecture:
     tied: bool  # the head is the embedding table
     head_bias: bool = False
     positions: int = 0  # how many learned positions there are, if any
+    context: int = 0  # the most tokens in a request, if that is known
     layer_norm: bool = False  # rather than RMS norm
     # What the reader could not honour, and what it left out on purpose.
     doubts: tuple[str, ...] = ()

@@ -213,6 +213,11 @@ class Options:
         return "bfloat16" if dtype_bits(self.dtype) <= 8 else self.dtype
 
     @property
+    def quantises_on_load(self) -> bool:
+        """Whether this is QLoRA on a wide checkpoint, which bitsandbytes makes narrow."""
+        return bool(self.lora) and self.weight_dtype in ("int8", "int4", "float4_e2m1fn")
+
+    @property
     def has_master_copy(self) -> bool:
         """Under ZeRO, devices hold narrow weights, and each holds its share of the float32 ones."""
         return self.zero > 0 and not self.weight_dtype and not self.lora

@@ -101,15 +101,15 @@ class UnknownScheme(ValueError):
     """A `quantization_config` that cannot be honoured. The message says which part."""
 
 
-def read_quantization(config: object) -> Quantization:
-    """Read the value of `quantization_config`, or raise `UnknownScheme`."""
+def read_quantization(config: object, expert_dtype: object = None) -> Quantization:
+    """Read `quantization_config` and the `expert_dtype` beside it, or raise `UnknownScheme`."""
     try:
-        return _read(cast(Mapping[str, Any], config))
+        return _read(cast(Mapping[str, Any], config), expert_dtype)
     except (AttributeError, KeyError, TypeError, IndexError, re.error) as error:
         raise UnknownScheme(f"it is not in a known form ({error!r:.80})") from None
 
 
-def _read(config: Mapping[str, Any]) -> Quantization:
+def _read(config: Mapping[str, Any], expert_dtype: object) -> Quantization:
     config = config.get("quantization", config)  # as in ModelOpt's hf_quant_config.json
     method = str(config.get("quant_method") or config.get("quant_algo") or "").lower()
     lists = (
@@ -150,6 +150,10 @@ def _read(config: Mapping[str, Any]) -> Quantization:
         ]
         listed = [n for step in config.get("modules_in_block_to_quantize") or () for n in step]
         rules.append((Modules(listed) if listed else None, _plain_scheme(method, config)))
+    if method == "fp8" and (config.get("expert_dtype") or expert_dtype) == "fp4":
+        rules.insert(0, (Modules(["experts"]), dataclasses.replace(_MXFP4, activations=FP8)))
+    if any(config.get(f"{hidden}load_in_{bits}bit") for hidden in ("", "_") for bits in (4, 8)):
+        excluded.append("experts")  # transformers gives only linear layers to bitsandbytes
     # Sparse weights take less room only if they are stored in a sparse format.
     sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
     return Quantization(

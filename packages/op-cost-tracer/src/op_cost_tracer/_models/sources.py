@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from op_cost_tracer._models.presets import PRESETS
 from op_cost_tracer._util.checks import suggest
 from op_cost_tracer._util.files import PathLike, read_json
+from op_cost_tracer._util.presets import PRESETS
 
 ModelLike = PathLike | Mapping[str, Any]
 
@@ -58,6 +58,7 @@ def scheme_in_name(name: str) -> str | None:
 def _download(name: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import GatedRepoError
     except ImportError:
         raise ImportError(
             f"There is no folder {name}, and reading a hub id needs huggingface_hub. Install "
@@ -65,6 +66,11 @@ def _download(name: str) -> Path:
         ) from None
     try:
         path = Path(hf_hub_download(name, "config.json"))
+    except GatedRepoError as error:
+        raise PermissionError(
+            f"{name} is a gated model. Accept its licence at https://huggingface.co/{name}, and log "
+            "in with `hf auth login`. Or use a preset: `op-cost models` lists them."
+        ) from error
     except Exception as error:  # the client has many kinds, and those of its HTTP library
         cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

@@ -114,6 +114,8 @@ class Storage:
         in_layer = layer is not None and weight.module != ROUTER
         if scheme := self._published_scheme(weight.module, layer):
             stored |= self._quantised(weight, scheme)
+        elif weight.expert and options.quantises_on_load:
+            pass  # transformers holds experts as plain arrays, which bitsandbytes leaves alone
         elif not self.quantization and (in_layer or not options.lora):
             stored["weight"] = dataclasses.replace(
                 weight, dtype=options.weight_dtype or options.dtype

@@ -13,6 +13,7 @@ from op_cost_tracer._models.mesh import Role, batch_ways, ways, without
 from op_cost_tracer._models.options import Options
 from op_cost_tracer._models.sources import ModelLike, find_config
 from op_cost_tracer._report import Report
+from op_cost_tracer._timing.reserve import usable_bytes
 from op_cost_tracer._util.dtypes import dtype_bits
 from op_cost_tracer._util.units import format_bytes
 
@@ -39,7 +40,7 @@ def flags_that_fit(model: ModelLike, flags: Flags, report: Report, hardware: Har
     def trace(changes: Flags) -> Report:
         return trace_architecture(name, arch, Options(**flags | changes))
 
-    options, limit = Options(**flags), hardware.memory
+    options, limit = Options(**flags), usable_bytes(hardware, report.devices)
     found = _cheapest(trace, options, report, limit, quantised=arch.quantization is not None)
     if found is None and options.mode != "train":
         found = _smaller_batch(trace, options, report, limit)

@@ -19,6 +19,7 @@ from op_cost_tracer._models.options import Options
 from op_cost_tracer._models.stages import Assembled, Stages
 from op_cost_tracer._planning.training_space import SearchPoint, TrainingSpace
 from op_cost_tracer._timing.pipeline import PipelineClock, step_seconds
+from op_cost_tracer._timing.reserve import usable_bytes
 
 MOST_POINTS = 36  # that are traced for one number of devices
 NEAR = 1.03  # a plan that is this much slower than the best is still worth timing in full
@@ -70,7 +71,8 @@ class PointTimer:
         tick: Callable[[], None],
     ) -> None:
         self._space, self._stages, self._floor, self._tick = space, stages, floor, tick
-        self._memory, self._clock = hardware.memory, PipelineClock(hardware, space.devices)
+        self._memory = usable_bytes(hardware, space.devices)
+        self._clock = PipelineClock(hardware, space.devices)
         self._plans: list[_Timed] = []
         self._slower: list[_Timed] = []
         self._fitting: dict[SearchPoint, list[Options]] = {}

@@ -20,7 +20,14 @@ from op_cost_tracer._planning.plans import Candidate, FitResult
 from op_cost_tracer._render import blocks
 from op_cost_tracer._render.flags import as_flags, command
 from op_cost_tracer._render.page import page
-from op_cost_tracer._render.summary import ROLE_NAMES, doubts, notes, run_facts, step_time
+from op_cost_tracer._render.summary import (
+    ROLE_NAMES,
+    doubts,
+    memory_need,
+    notes,
+    run_facts,
+    step_time,
+)
 from op_cost_tracer._render.text import commands_text, facts, plain, render, table
 from op_cost_tracer._util.units import format_bytes, format_mesh, format_seconds
 
@@ -45,11 +52,11 @@ class PlanView:
         ]
         if not result.plans:
             return render(
-                [*warnings, plain(self._verdict()), *map(plain, result.notes)], terminal=terminal
+                [*warnings, plain(self.verdict()), *map(plain, result.notes)], terminal=terminal
             )
         parts: list[Any] = [
             *warnings,
-            plain(self._verdict(), "bold"),
+            plain(self.verdict(), "bold"),
             table(_HEADERS, self._rows()),
             facts([*self._facts(), *(("note", note) for note in self._notes())]),
         ]
@@ -83,14 +90,14 @@ class PlanView:
             )
             for c in shown or [first]
         ]
-        capacity = first.report.peak_memory + first.estimate.headroom, "device memory"
+        capacity = first.report.peak_memory + first.estimate.headroom, "memory less the reserve"
         axes = "peak memory of the fullest device", "tokens/s, all devices"
         reasons, title = (
             doubts(first.report),
             f"Plans for {first.report.settings['model']}, {first.report.mode}",
         )
         tone = "uncertain" if reasons else "fits" if shown else "fails"
-        verdict, facts_of_first = self._verdict(), []
+        verdict, facts_of_first = self.verdict(), []
         if shown:
             verdict = (
                 f"The fastest plan found on {first.report.devices:,} × {first.estimate.hardware} is "
@@ -99,7 +106,10 @@ class PlanView:
             facts_of_first = [
                 ("batch", _batch(first)),
                 ("step time", step_time(first.estimate)),
-                ("peak memory", f"{format_bytes(first.report.peak_memory)} a device"),
+                (
+                    "peak memory",
+                    f"{memory_need(first.report.peak_memory, first.estimate)} a device",
+                ),
                 *run_facts(first.report),
             ]
             if fewest := self.result.fewest_devices:
@@ -141,6 +151,7 @@ class PlanView:
                 "mfu",
                 "fits",
                 "headroom",
+                "reserved_bytes",
                 "bound",
             )
             names += "seconds_range", "bubble_seconds", "days", "device_hours", "cost"
@@ -195,7 +206,7 @@ class PlanView:
             )
         return found
 
-    def _verdict(self) -> str:
+    def verdict(self) -> str:
         result, first = self.result, self._first
         machines = f"{first.report.devices:,} × {first.estimate.hardware}"
         if result.plans:
@@ -203,7 +214,8 @@ class PlanView:
                 result.fewest_devices
             )
             shown = f"{min(self.top, len(result.plans))} of {len(result.plans)}"
-            return f"{fewest}Plans that fit on {machines}, fastest first ({shown})"
+            reserve = f"{format_bytes(first.estimate.reserved_bytes)} reserved on each"
+            return f"{fewest}Plans that fit on {machines} with {reserve}, fastest first ({shown})"
         remedy = (
             f"The fewest devices that fit: {result.fewest_devices}."
             if result.fewest_devices
@@ -214,7 +226,7 @@ class PlanView:
         flags = as_flags({k: v for k, v in first.report.settings.items() if k != "model"})
         return (
             f"No plan fits on {machines}. The nearest ({' '.join(flags)}) needs "
-            f"{format_bytes(first.report.peak_memory)} a device, which is "
+            f"{memory_need(first.report.peak_memory, first.estimate)} a device, which is "
             f"{format_bytes(-first.estimate.headroom)} too much. {remedy} The largest part is "
             f"{ROLE_NAMES.get(role, role)}, at {format_bytes(roles[role])}. {self.advice}"
         ).strip()

@@ -14,6 +14,7 @@ from op_cost_tracer._jax.trace import trace
 from op_cost_tracer._models.mesh import AXES, Role, axes_with, batch_ways, meshes, ways, without
 from op_cost_tracer._planning.plans import Build, Candidate, Plan
 from op_cost_tracer._report import Report
+from op_cost_tracer._timing.reserve import usable_bytes
 from op_cost_tracer._util.numbers import divisors
 
 _SHARING_A_SAMPLE = Role.FEATURES | Role.SEQUENCE | Role.LAYERS
@@ -209,7 +210,8 @@ class PlanSearch:
                 size = sizes[-1]
             elif len(points) > 1:
                 (a, low), (b, high) = points[-2:]
-                limit = a + (self.hardware.memory - low) * (b - a) / ((high - low) or 1)
+                usable = usable_bytes(self.hardware, math.prod(mesh.values()))
+                limit = a + (usable - low) * (b - a) / ((high - low) or 1)
                 if good and sizes[0] > limit > 0:
                     break
                 size = max((size for size in sizes if size <= limit), default=sizes[0])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from op_cost_tracer._graph.cost import Cost
+from op_cost_tracer._hardware.profile import Hardware
 from op_cost_tracer._render import blocks
 from op_cost_tracer._render.blocks import Column
 from op_cost_tracer._render.flags import as_flags
@@ -14,6 +16,7 @@ from op_cost_tracer._render.layer_tree import layer_tree
 from op_cost_tracer._render.page import page
 from op_cost_tracer._render.text import facts, plain, render, table
 from op_cost_tracer._timing.estimate import TimedStep, estimate
+from op_cost_tracer._util.presets import PRESETS
 from op_cost_tracer._util.units import format_bytes, format_count, format_seconds
 
 _MAX_ROWS = 30
@@ -54,10 +57,41 @@ def changes(old: TimedStep, new: TimedStep) -> list[Change]:
         Change("bytes sent", before.comm_bytes, after.comm_bytes, format_bytes),
         Change("peak memory", old.peak_memory, new.peak_memory, format_bytes),
     ]
-    if old.hardware and new.hardware and old.hardware.name == new.hardware.name:
-        # Both are estimated anew, so that a newer time model or profile is no regression.
-        seconds = [estimate(report, new.hardware, None).seconds for report in (old, new)]
-        found.append(Change("step time", seconds[0], seconds[1], format_seconds))
+    assert old.estimate and new.estimate
+    return [*found, Change("step time", old.estimate.seconds, new.estimate.seconds, format_seconds)]
+
+
+def timed_alike(old: TimedStep, new: TimedStep) -> tuple[TimedStep, TimedStep]:
+    """Both reports with new estimates, so that a newer time model or profile is no regression.
+
+    Each is timed on its own hardware, or else on the other's, or else on an H100.
+    """
+    after = new.hardware or old.hardware or Hardware.named("h100-sxm")
+    before = old.hardware or after
+    if before.name == after.name in Hardware.names() and after == Hardware.named(after.name):
+        before = after
+    return (
+        dataclasses.replace(old, hardware=before, estimate=estimate(old, before, None)),
+        dataclasses.replace(new, hardware=after, estimate=estimate(new, after, None)),
+    )
+
+
+def failures(old: TimedStep, new: TimedStep, budget: float, *, on_a_device: bool) -> list[str]:
+    """Why a budget of this percentage is not met. `on_a_device` is whether the user chose one."""
+    found = [
+        f"Over the budget of {budget:g}%: {c.name} went from {c.show(c.old)} to {c.show(c.new)}."
+        for c in changes(old, new)
+        if c.percent > budget
+    ]
+    assert old.estimate and new.estimate
+    if on_a_device and old.estimate.fits and not new.estimate.fits:
+        excess = format_bytes(-new.estimate.headroom)
+        found.insert(0, f"The step no longer fits on {new.estimate.hardware}, by {excess}.")
+    # A preset's doubts are about the model itself, which is then the same on both sides.
+    same_preset = old.mode and old.settings.get("model") == new.settings.get("model") in PRESETS
+    for doubt in dict.fromkeys([*old.doubts, *new.doubts]):
+        if not (same_preset and doubt in old.doubts and doubt in new.doubts):
+            found.append(f"A doubt could hide a change: {doubt}")
     return found
 
 
@@ -101,9 +135,13 @@ def _sides(old: TimedStep, new: TimedStep) -> list[tuple[str, str]]:
     def describe(report: TimedStep) -> str:
         in_name = ("model", "mode", "batch", "seq")
         flags = as_flags({k: v for k, v in report.settings.items() if k not in in_name})
-        return f"{report.name}, with {' '.join(flags)}" if flags else report.name
+        assert report.estimate
+        fit = "fits" if report.estimate.fits else "does not fit"
+        name = f"{report.name}, with {' '.join(flags)}" if flags else report.name
+        return f"{name}, on {report.estimate.hardware}, where it {fit}"
 
-    return [("old", describe(old)), ("new", describe(new))]
+    doubts = [("doubt", doubt) for doubt in dict.fromkeys([*old.doubts, *new.doubts])]
+    return [("old", describe(old)), ("new", describe(new)), *doubts]
 
 
 _STEP_HEADERS = ["step", "old", "new", "change"]

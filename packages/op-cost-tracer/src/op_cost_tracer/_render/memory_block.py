@@ -40,7 +40,7 @@ def memory_block(report: TimedStep) -> Block:
         "title": "Memory of the fullest device" if report.devices > 1 else "Memory",
         "roles": roles,
         "peak": report.peak_memory,
-        "capacity": report.hardware and report.hardware.memory,
+        "capacity": report.estimate and report.peak_memory + report.estimate.headroom,
         "advice": report._advice or _general_advice(report),
         "curve": [] if report._pipeline else _curve(report),
     }

@@ -31,13 +31,13 @@ def verdict(report: TimedStep) -> str | None:
     if estimate is None or hardware is None:
         return warning
     machines = f"{report.devices} × {hardware.name}" if report.devices > 1 else hardware.name
-    use = f"{format_bytes(report.peak_memory)} of {format_bytes(hardware.memory)}"
+    use = f"{memory_need(report.peak_memory, estimate)}, of {format_bytes(hardware.memory)}"
     if estimate.fits:
         opening = f"{warning} On that basis it fits" if warning else "Fits"
         return f"{opening} on {machines} ({use}), at {format_seconds(estimate.seconds)} a step."
     opening = f"{warning} On that basis it would not fit" if warning else "Does not fit"
     sentences = [
-        f"{opening} on {machines}: it needs {use}, {format_bytes(-estimate.headroom)} too much."
+        f"{opening} on {machines}: it needs {use}, which is {format_bytes(-estimate.headroom)} too much."
     ]
     if report.memory_by_role:
         role, size = max(report.memory_by_role.items(), key=lambda entry: entry[1])
@@ -45,6 +45,13 @@ def verdict(report: TimedStep) -> str | None:
             f"The largest part is {ROLE_NAMES.get(role, role)}, at {format_bytes(size)}."
         )
     return " ".join([*sentences, report._advice]).strip()
+
+
+def memory_need(peak: int, estimate: Estimate) -> str:
+    """Such as "56.4 GB + 5.3 GB reserved". Reports of early releases have no reserve."""
+    if not estimate.reserved_bytes:
+        return format_bytes(peak)
+    return f"{format_bytes(peak)} + {format_bytes(estimate.reserved_bytes)} reserved"
 
 
 def headline(report: TimedStep) -> list[tuple[str, str]]:

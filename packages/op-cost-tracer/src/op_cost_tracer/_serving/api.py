@@ -24,6 +24,7 @@ def serve(
     rate: float | None = None,
     engine: str = "vllm",
     log: PathLike | None = None,
+    log_time: str | None = None,
     prefix: int = 0,
     dtype: str | None = None,
     weight_dtype: str | None = None,
@@ -53,6 +54,8 @@ def serve(
         engine: "vllm", "sglang" or "trtllm", for the scheduler's defaults and its overheads.
         log: a CSV or JSON Lines file with `input_tokens` and `output_tokens` for each request, and
             perhaps a `timestamp`. It replaces `input` and `output`.
+        log_time: the log's column of arrival times, perhaps with a unit, as in "ts:ms". The units
+            are s, ms, us, ns and days, and dmy or mdy for dates. "none" uses only the lengths.
         prefix: how many of each prompt's first tokens are the same for all, and cached.
         dtype: as for `trace_model`.
         weight_dtype: as for `trace_model`.
@@ -86,6 +89,7 @@ def serve(
         "input": input,
         "output": output,
         "log": log,
+        "log_time": log_time,
         "prefix": prefix or None,
         "engine": None if engine == "vllm" else engine,
         "dtype": dtype,

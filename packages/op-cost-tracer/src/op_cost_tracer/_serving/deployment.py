@@ -44,7 +44,7 @@ _COUNTS = {  # with the least and the most of each
 }
 MODEL_OPTIONS = ("dtype", "weight_dtype", "cache_dtype")
 _ENGINE_OPTIONS = ("token_budget", "max_running", "memory_share")
-SETTINGS = (*_COUNTS, *MODEL_OPTIONS, "memory_share", "engine", "log", "price")
+SETTINGS = (*_COUNTS, *MODEL_OPTIONS, "memory_share", "engine", "log", "log_time", "price")
 
 
 class Overloaded(ValueError):
@@ -69,22 +69,18 @@ class Service:
         )
         given = self.settings
         self.log = (
-            read_log(given["log"])
+            read_log(given["log"], given.get("log_time"))
             if "log" in given
             else RequestLog([(given["input"], given["output"])], None, [])
         )
         self.longest = max(map(sum, self.log.lengths))
-        if self.arch.positions and self.longest > self.arch.positions:
+        if 0 < self.arch.context < self.longest:
             raise ValueError(
-                f"A request of {self.longest:,} tokens can never fit this model's {self.arch.positions:,} positions."
+                f"A request of {self.longest:,} tokens can never fit this model's context of "
+                f"{self.arch.context:,}, so engines refuse it. Use shorter requests, or a "
+                "config.json whose max_position_embeddings or rope_scaling allows it."
             )
         self.notes = list(self.log.notes)
-        context = config.get("text_config", config).get("max_position_embeddings")
-        if isinstance(context, int) and self.longest > context:
-            self.notes.append(
-                f"A request has {self.longest:,} tokens, and the model's config allows {context:,}. "
-                "An engine refuses that unless the context is extended."
-            )
         if (prefix := given.get("prefix", 0)) > (shortest := min(n for n, _ in self.log.lengths)):
             raise ValueError(
                 f"prefix is {prefix:,}, but it is a part of each input, and one has only {shortest:,} tokens."
@@ -129,6 +125,8 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
         given["log"] = os.fspath(given["log"])
         if "input" in given or "output" in given:
             raise ValueError("serve: a log has its own lengths. Leave input and output out.")
+    elif "log_time" in given:
+        raise ValueError("serve: log_time names a column of a log. Add log, or leave it out.")
     elif "input" not in given or "output" not in given:
         raise ValueError(
             "serve: give the tokens of a request as input and output, or give a log of requests."
@@ -147,7 +145,7 @@ class Deployment:
         prefix = service.settings.get("prefix", 0)
         try:
             server = self.server = Server(
-                replica, service.engine, service.hardware.memory, service.longest, prefix
+                replica, service.engine, service.hardware, service.longest, prefix
             )
         except DoesNotFit as error:
             # Such as a checkpoint whose quantisation is not in its config.
@@ -167,7 +165,7 @@ class Deployment:
         if "log" in service.settings:
             return service.shuffled
         longer = int(1.1 * service.longest) + 1
-        fits = server.held(longer) <= server.pool and longer <= (service.arch.positions or longer)
+        fits = server.held(longer) <= server.pool and longer <= (service.arch.context or longer)
         return loads.varied(*service.log.lengths[0], longer if fits else service.longest)
 
     @functools.cached_property
@@ -261,7 +259,11 @@ class Deployment:
             run._replace(tokens_per_second=sum(r.output for r in run.requests) / end)
             for run in runs
         ]
-        notes = [f"The log has {len(times):,} requests in {format_seconds(times[-1])}."]
+        notes = []
+        if len(times) < len(log.times):
+            notes.append(
+                f"Its first {len(times):,}, over {format_seconds(times[-1])}, are replayed."
+            )
         notes += ["Replicas take requests in turn."] * (replicas > 1)
         return self._result([(run, 1) for run in runs], replicas, {}, notes, doubts)
 
@@ -277,6 +279,8 @@ class Deployment:
         options = dataclasses.replace(self.options, mesh={**self.options.mesh, "dp": replicas})
         devices, price = replicas * server.replica.devices, service.settings.get("price")
         model_doubts, assumed = model_notes(service.name, service.arch, options)
+        if load and service.log.times is not None:
+            notes = ["Only the log's lengths are used for these figures, not its times.", *notes]
         shape = {"mesh": dict(options.mesh), "experts_over": list(options.experts_over)}
         return Serving(
             **figures,
@@ -288,6 +292,7 @@ class Deployment:
             devices=devices,
             weight_bytes=server.weight_bytes,
             cache_bytes=int(server.cache_bytes),
+            reserved_bytes=server.reserved_bytes,
             hardware=service.hardware.name,
             settings={
                 "model": service.name,
@@ -302,6 +307,6 @@ class Deployment:
                 load.get("concurrency"),
                 service.arch.has_experts,
             ),
-            assumptions=[*notes, *service.notes, *assumed],
+            assumptions=[*service.notes, *notes, *assumed],
             doubts=[*(doubts or ()), *model_doubts],
         )

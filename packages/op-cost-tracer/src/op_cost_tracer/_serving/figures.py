@@ -38,6 +38,7 @@ class Figures:
     hardware: str
     settings: dict[str, Any]
     vllm_flags: list[str]
+    reserved_bytes: int = 0
     assumptions: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
 

@@ -67,4 +67,4 @@ class Limits(NamedTuple):
             if sentences:
                 break
         cause = " ".join(text[0].upper() + text[1:] for text in sentences)
-        return f"Nothing meets the limits. {cause or 'They hold in a closed loop, but not under random arrivals.'}"
+        return f"Nothing meets the limits. {cause or 'They hold in a closed loop, but not as these requests arrive. Use more devices.'}"

@@ -58,7 +58,12 @@ def _facts(figures: Figures) -> list[tuple[str, str]]:
         ("most requests", f"{figures.max_concurrency:,} at once, limited by {figures.limited_by}"),
         (
             "memory a device",
-            f"weights {format_bytes(figures.weight_bytes)}, room for KV cache {format_bytes(figures.cache_bytes)}",
+            f"weights {format_bytes(figures.weight_bytes)}, room for KV cache {format_bytes(figures.cache_bytes)}"
+            + (
+                f", reserved {format_bytes(figures.reserved_bytes)}"
+                if figures.reserved_bytes
+                else ""
+            ),
         ),
         ("preemptions", f"{figures.preemptions:.2g} a request" if figures.preemptions else ""),
         ("cost", f"{format_amount(cost)} a million output tokens" if cost else ""),
@@ -161,6 +166,10 @@ def _plan_verdict(best: Figures) -> str:
     warning = f"Uncertain: {best.doubts[0]} On that basis: " if best.doubts else ""
     if rate := best.settings.get("rate"):
         return f"{warning}{rate:g} requests a second need {best.devices:,} × {best.hardware}, as {_mesh(best)}."
+    if "concurrency" not in best.settings:
+        return (
+            f"{warning}The log is served by {best.devices:,} × {best.hardware}, as {_mesh(best)}."
+        )
     return (
         f"{warning}The best is {_mesh(best)} with {best.settings['concurrency']:,} requests at once: "
         f"{format_amount(best.tokens_per_second)} tokens/s, or {format_amount(best.requests_per_second)} requests/s."

@@ -106,9 +106,11 @@ class Replica:
             for held in self._held
         ]
         caches = [layer_cache(layer, options, storage.cache_dtype) for layer in layers]
+        tied = sum(b.bytes for b, _ in memory[-1].state.buffers if b.name == "params['embed']")
         self.memory = [
             StageMemory(
-                sum(count * memory[piece].state.bytes for piece, count in held.items()),
+                sum(count * memory[piece].state.bytes for piece, count in held.items())
+                - (tied if self.stages == 1 else 0),
                 max(memory[piece].working.bytes for piece in held) / prompts[1],
                 _total(
                     [

@@ -38,6 +38,7 @@ class Serving(Figures):
         devices: in all.
         weight_bytes: on the fullest device.
         cache_bytes: the room for the KV cache on a device.
+        reserved_bytes: what the runtime, its libraries and the allocator take on a device.
         hardware: the profile's name.
         settings: the arguments of `serve` that were given.
         vllm_flags: the flags of `vllm serve` for this deployment.

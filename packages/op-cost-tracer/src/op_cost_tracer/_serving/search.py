@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -99,12 +98,16 @@ def plan_serving(
             tick()
     if not search.tried:
         raise search.refusal
-    plans = search.best() if rate is None else search.for_rate(rate)
+    replays = service.log.times is not None
+    plans = search.under_arrivals(rate) if rate or replays else search.best()
+    notes = [limits.describe(), *[_NOTE] * (mesh is None)]
+    if replays:
+        notes.append("Each plan meets them on the log, replayed at its own times.")
     return ServingPlans(
         plans=plans,
         tried=search.tried,
         failure=None if plans else limits.failure(search.tried),
-        notes=[limits.describe(), *[_NOTE] * (mesh is None)],
+        notes=notes if plans else [*notes[: 1 + (mesh is None)], *service.notes],
     )
 
 
@@ -200,44 +203,62 @@ class _MeshSearch:
     def best(self) -> list[Serving]:
         return sorted((serving for serving, _ in self._best), key=_per_device, reverse=True)
 
-    def for_rate(self, rate: float) -> list[Serving]:
-        """The meshes that need the fewest devices, each under that rate of random arrivals."""
+    def under_arrivals(self, rate: float | None) -> list[Serving]:
+        """The meshes that meet the limits on the log's own times, and at a `rate` of random ones."""
+        times = self._service.log.times or [0.0]
+        mean = max(rate or 0.0, (len(times) - 1) / times[-1] if times[-1] else 0.0)
 
         def replicas(serving: Serving) -> int:
-            return math.ceil(rate / serving.requests_per_second)
+            return max(1, math.ceil(mean / serving.requests_per_second))
 
         ranked = sorted(
             self._best,
             key=lambda entry: (replicas(entry[0]) * entry[0].devices, -_per_device(entry[0])),
         )
-        plans = []
+        plans: list[Serving] = []
         for serving, deployment in ranked:
-            if plan := self._fewest_replicas(deployment, rate, replicas(serving)):
-                plans.append(plan)
-            if len(plans) == _CHECKED_AT_RATE:
+            if self._devices:
+                plan = self._meeting(deployment, serving.mesh.get("dp", 1), rate)
+            else:
+                plan = self._fewest_replicas(deployment, rate, replicas(serving))
+            plans += [plan] if plan else []
+            if len(plans) == _CHECKED_AT_RATE and not self._devices:
                 break
         return sorted(plans, key=lambda plan: (plan.devices, plan.time_per_token))
 
-    def _fewest_replicas(self, deployment: Deployment, rate: float, guess: int) -> Serving | None:
-        """The plan with the fewest replicas that meet the limits, to within 2%, or None."""
-
-        def meeting(replicas: int) -> Serving | None:
-            with contextlib.suppress(Overloaded):
-                self.tried.append(deployment.poisson(replicas, rate))
-                return self.tried[-1] if self._limits.met_by(self.tried[-1]) else None
-            return None
-
-        too_few, enough = deployment.fewest_replicas(rate) - 1, guess
-        if guess * deployment.server.replica.devices > MAX_DEVICES:
-            raise ValueError(
-                f"plan_serving: a rate of {rate:g} needs more than the limit of {MAX_DEVICES:,} devices."
-            )
-        while (found := meeting(enough)) is None:
-            if enough > 16 * guess or 2 * enough * deployment.server.replica.devices > MAX_DEVICES:
+    def _meeting(self, deployment: Deployment, replicas: int, rate: float | None) -> Serving | None:
+        """The figures of so many replicas, under the harder load, if they meet the limits."""
+        loads = [lambda: deployment.replay(replicas)] if self._service.log.times else []
+        if rate is not None:
+            loads.append(lambda: deployment.poisson(replicas, rate))
+        for load in loads:
+            try:
+                self.tried.append(load())
+            except Overloaded:
                 return None
-            too_few, enough = max(too_few, enough), max(enough + 1, round(1.5 * enough))
+            if not self._limits.met_by(self.tried[-1]):
+                return None
+        return max(self.tried[-len(loads) :], key=lambda serving: serving.time_to_first_token)
+
+    def _fewest_replicas(
+        self, deployment: Deployment, rate: float | None, guess: int
+    ) -> Serving | None:
+        """The plan with the fewest replicas that meet the limits, to within 2%, or None."""
+        most = MAX_DEVICES // deployment.server.replica.devices
+        if guess > most:
+            raise ValueError(
+                f"plan_serving: this load needs more than the limit of {MAX_DEVICES:,} devices."
+            )
+        # A burst may need a replica for each of its requests.
+        most = min(most, max(16 * guess, len(self._service.log.times or ())))
+        too_few, enough = deployment.fewest_replicas(rate or 0.0) - 1, guess
+        while (found := self._meeting(deployment, enough, rate)) is None:
+            if enough >= most:
+                return None
+            too_few, enough = max(too_few, enough), min(most, max(enough + 1, round(1.5 * enough)))
         while enough - too_few > max(1, enough // 50):
-            if better := meeting(middle := (too_few + enough) // 2):
+            middle = (too_few + enough) // 2
+            if better := self._meeting(deployment, middle, rate):
                 found, enough = better, middle
             else:
                 too_few = middle

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from op_cost_tracer._hardware.profile import Hardware
 from op_cost_tracer._serving.engines import Engine
 from op_cost_tracer._serving.piece_time import Batch
 from op_cost_tracer._serving.replica import Replica, StageMemory
+from op_cost_tracer._timing.reserve import library_bytes, reserved_bytes
 from op_cost_tracer._util.units import format_bytes
 
 
@@ -21,7 +23,7 @@ class Server:
     """All its sizes are those of one rank: the devices that attend to the same requests."""
 
     def __init__(
-        self, replica: Replica, engine: Engine, memory: int, length: int, prefix: int
+        self, replica: Replica, engine: Engine, hardware: Hardware, length: int, prefix: int
     ) -> None:
         """`length` is that of the longest request, whose first `prefix` tokens all others share."""
         self.replica, self.engine, self.prefix = replica, engine, prefix
@@ -31,19 +33,22 @@ class Server:
             n * replica.stages for n in (engine.token_budget, engine.max_running)
         )
 
+        # An engine counts its libraries' buffers within its share, but not the rest of the reserve.
+        self.reserved_bytes = reserved_bytes(hardware, replica.devices)
+        memory = min(
+            engine.memory_share * hardware.memory - library_bytes(hardware, replica.devices),
+            hardware.memory - self.reserved_bytes,
+        )
+
         def room(stage: StageMemory) -> float:
-            left = (
-                engine.memory_share * memory
-                - stage.weights
-                - stage.activations * engine.token_budget
-            )
+            left = memory - stage.weights - stage.activations * engine.token_budget
             return engine.cache_share * left
 
         if room(fullest := min(replica.memory, key=room)) <= 0:
             raise DoesNotFit(
                 f"The model does not fit: a device needs {format_bytes(fullest.weights)} for weights and "
                 f"{format_bytes(fullest.activations * engine.token_budget)} for activations, and the engine "
-                f"takes {format_bytes(engine.memory_share * memory)} of it. Use more devices in mesh, or a "
+                f"has {format_bytes(memory)} for them. Use more devices in mesh, or a "
                 "narrower weight_dtype."
             )
         stage = min(replica.memory, key=lambda s: room(s) / max(float(s.cache.of(length)), 1))

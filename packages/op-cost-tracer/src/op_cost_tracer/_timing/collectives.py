@@ -9,7 +9,7 @@ from op_cost_tracer._hardware.profile import Hardware, Links
 
 
 def collective_seconds(row: Collective, hardware: Hardware, devices: int) -> tuple[str, float]:
-    """The links that limit a collective, and the seconds of all its runs, on `devices` devices."""
+    """The links that a collective takes, and the seconds of all its runs, on `devices` devices."""
     links = hardware.links
     if links is None:
         raise ValueError(
@@ -23,7 +23,14 @@ def collective_seconds(row: Collective, hardware: Hardware, devices: int) -> tup
     bandwidth, hops = _within_node(links, row, per_node, min(devices, links.node_size))
     latency = hops * links.latency
     sent = row.bytes / 2 if row.sliced else row.bytes
-    seconds = sent / bandwidth if per_node > 1 else 0.0
+    half_message = hardware.efficiency.half_message * row.runs
+
+    def sending(size: float, rate: float) -> float:
+        # Bandwidth rises slowly with size, as libraries change protocols and use more channels.
+        # A slower network is filled by smaller messages.
+        return size / rate * (1 + math.sqrt(half_message * min(1, rate / bandwidth) / max(sent, 1)))
+
+    seconds = sending(sent, bandwidth) if per_node > 1 else 0.0
     # Each mesh axis of a torus has links of its own, while all axes share a switch.
     resource = f"links of {row.axes[-1]}" if links.torus_axes and row.axes else "links"
     if nodes > 1:
@@ -35,16 +42,10 @@ def collective_seconds(row: Collective, hardware: Hardware, devices: int) -> tup
         else:
             # Each member in a node sends an equal part of the data that must leave the node.
             crossing = sent * row.group / (row.group - 1) * (nodes - 1) / nodes / per_node
-        if crossing / links.network_bandwidth > seconds:
-            resource, seconds = "network", crossing / links.network_bandwidth
+        resource, seconds = "network", max(seconds, sending(crossing, links.network_bandwidth))
     passes = 2 if row.op == "all_reduce" and not row.sliced else 1
     waiting = row.runs * (links.startup + passes * latency)
-    efficiency = hardware.efficiency
-    # Bandwidth rises slowly with size, as libraries change protocols and use more channels.
-    # A slower network is filled by smaller messages.
-    slower = min(1.0, links.network_bandwidth / links.bandwidth) if resource == "network" else 1.0
-    ramp = math.sqrt(efficiency.half_message * slower * row.runs / sent) if sent else 0.0
-    return resource, waiting + seconds * (1 + ramp) / efficiency.links
+    return resource, waiting + seconds / hardware.efficiency.links
 
 
 def _within_node(links: Links, row: Collective, members: int, devices: int) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from op_cost_tracer._analysis.costs import StepCosts
 from op_cost_tracer._graph.work import HOST_COPIES
 from op_cost_tracer._hardware.profile import Hardware
 from op_cost_tracer._timing.kernels import ASSUMED_HOST_BANDWIDTH, CAUSES, Times, peak, peak_dtype
+from op_cost_tracer._timing.reserve import reserved_bytes
 from op_cost_tracer._timing.step import time_step
 from op_cost_tracer._util.dtypes import peak_name
 from op_cost_tracer._util.units import format_bytes, format_seconds
@@ -30,8 +31,9 @@ class Estimate:
         bound: the largest of those causes: "compute", "memory", "communication" or "launch".
         mfu: model FLOPs utilisation, from 0 to 1. FLOPs that are recomputed, duplicated,
             masked out or done in a pipeline's bubble do not count.
-        fits: whether the peak memory fits on one device.
-        headroom: the bytes left on one device. It is negative if the step does not fit.
+        fits: whether the peak memory and `reserved_bytes` together fit on one device.
+        headroom: the bytes that those two leave. It is negative if the step does not fit.
+        reserved_bytes: what the runtime, its libraries and the allocator take on one device.
         tokens_per_second: over all devices, or None if the step's tokens are not known.
         time_to_first_token: `seconds`, for a prefill step, and otherwise None.
         time_per_token: `seconds`, for a decode step, and otherwise None.
@@ -62,6 +64,7 @@ class Estimate:
     time_per_token: float | None
     layers: dict[str, Times]
     assumptions: list[str]
+    reserved_bytes: int = 0
     bubble_seconds: float = 0.0
     doubts: list[str] = field(default_factory=list)
     seconds_range: tuple[float, float] | None = None
@@ -100,6 +103,8 @@ def estimate(step: StepCosts, hardware: Hardware, tokens: int | None) -> Estimat
     factor = 1 + (hardware.error_with_experts if experts else hardware.error)
     run_tokens, price = step.settings.get("tokens"), step.settings.get("price")
     hours = run_tokens / tokens * seconds / 3600 if run_tokens and tokens else None
+    reserved = reserved_bytes(hardware, step.devices)
+    headroom = hardware.memory - reserved - step.peak_memory
     return Estimate(
         seconds_range=(
             min(seconds, max(seconds / factor, at_peak / step.devices)),
@@ -116,13 +121,18 @@ def estimate(step: StepCosts, hardware: Hardware, tokens: int | None) -> Estimat
         launch_seconds=total.launch,
         bound=total.bound,
         mfu=at_peak / step.devices / seconds if seconds else 0.0,
-        fits=step.peak_memory <= hardware.memory,
-        headroom=hardware.memory - step.peak_memory,
+        fits=headroom >= 0,
+        headroom=headroom,
+        reserved_bytes=reserved,
         tokens_per_second=tokens / seconds if tokens and seconds else None,
         time_to_first_token=seconds if step.mode == "prefill" else None,
         time_per_token=seconds if step.mode == "decode" else None,
         layers={layer: Times(*times) for layer, times in sums.items()},
-        assumptions=[*_stand_in_notes(step, hardware), *_pool_notes(step, hardware), *doubts],
+        assumptions=[
+            *_stand_in_notes(step, hardware),
+            *_pool_notes(step, hardware, reserved),
+            *doubts,
+        ],
         bubble_seconds=timing.bubble_seconds,
         doubts=[*step.doubts, *doubts],
     )
@@ -134,16 +144,12 @@ def _stand_in_notes(step: StepCosts, hardware: Hardware) -> Iterator[str]:
             yield f"{hardware.name} lists no matmul peak for {key}, so that of {used} is used."
 
 
-def _pool_notes(step: StepCosts, hardware: Hardware) -> Iterator[str]:
-    share = step.peak_memory / hardware.memory
-    if hardware.platform == "gpu" and 0.75 < share <= 1:
+def _pool_notes(step: StepCosts, hardware: Hardware, reserved: int) -> Iterator[str]:
+    share, most = step.peak_memory / hardware.memory, 1 - reserved / hardware.memory
+    if hardware.platform == "gpu" and 0.72 < share <= most:
         yield (
             f"JAX takes only 75% of a GPU's memory by default, and this step needs {share:.0%}. "
-            + (
-                f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={min(0.99, share + 0.03):.2f} to raise that limit."
-                if share < 0.98
-                else "Even with XLA_PYTHON_CLIENT_MEM_FRACTION=0.99, that leaves CUDA too little."
-            )
+            f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={share + 0.03:.2f} to raise that limit."
         )
 
 

@@ -11,7 +11,12 @@ from op_cost_tracer._graph.work import HOST_COPIES
 from op_cost_tracer._hardware.profile import Hardware
 from op_cost_tracer._timing.collectives import collective_seconds
 from op_cost_tracer._timing.kernels import Times, kernel_times
-from op_cost_tracer._timing.schedule import COMPUTE, Key, Schedule, schedule
+from op_cost_tracer._timing.order import order_tasks
+from op_cost_tracer._timing.schedule import COMPUTE, Demand, Key, Schedule, schedule
+
+# A typical accelerator, which makes the choices that must not depend on the hardware's speed.
+_TYPICAL_FLOPS, _TYPICAL_MEMORY, _TYPICAL_LAUNCH = 5e14, 2.5e12, 2e-6
+_TYPICAL_LINKS, _TYPICAL_NETWORK = 2.5e11, 4e10  # the host link is as slow as the network
 
 
 class Timing(NamedTuple):
@@ -30,52 +35,77 @@ class Timing(NamedTuple):
 def time_routine(
     routine: Routine, hardware: Hardware, devices: int, *, trips: int = 1, fresh_bytes: int = 0
 ) -> tuple[Timing, Schedule]:
-    """Run a routine `trips` times in a row. In the schedule, nothing slows anything else down.
+    """Run a routine `trips` times in a row.
 
     `fresh_bytes` is the memory that a CPU must first get from the system.
     """
     each_run = _kernel_run_times(routine.kernels, hardware, fresh_bytes)
     links = [collective_seconds(row, hardware, devices) for row in routine.collectives]
 
-    def demand(key: Key) -> tuple[str, float, int]:
+    lost = 1 - hardware.efficiency.overlap
+
+    def demand(key: Key) -> Demand:
         kind, number = key
         if kind == "collective":
             resource, seconds = links[number]
-            return resource, trips * seconds, trips * routine.collectives[number].bytes
+            size = routine.collectives[number].bytes
+            return Demand(resource, trips * seconds, trips * size, lost * trips * seconds)
         row = routine.kernels[number]
-        resource = row.kernel_class if row.kernel_class in HOST_COPIES else COMPUTE
-        return resource, trips * row.path_runs * each_run[number].seconds, 0
+        seconds = trips * row.path_runs * each_run[number].seconds
+        if row.kernel_class in HOST_COPIES:
+            return Demand(row.kernel_class, seconds, 0, lost * seconds)
+        return Demand(COMPUTE, seconds)
 
-    plan = schedule(routine.tasks, demand, trips)
+    def typical(key: Key) -> Demand:
+        kind, number = key
+        if kind == "collective":
+            resource, collective = links[number][0], routine.collectives[number]
+            rate = _TYPICAL_NETWORK if resource == "network" else _TYPICAL_LINKS
+            seconds = collective.bytes / rate + collective.runs * _TYPICAL_LAUNCH
+            return Demand(resource, trips * seconds)
+        row = routine.kernels[number]
+        if row.kernel_class in HOST_COPIES:
+            seconds = row.bytes_moved / _TYPICAL_NETWORK
+            return Demand(row.kernel_class, trips * row.path_runs * seconds)
+        return Demand(COMPUTE, trips * row.path_runs * _typical_seconds(row))
 
-    def exposed(key: Key) -> float:
-        # A transfer that runs beside kernels competes with them for memory and for cores.
-        contention = (1 - hardware.efficiency.overlap) * plan.hidden.get(key, 0.0)
-        # Kernels that would wait for the transfer anyway lose nothing by being slower.
-        return max(plan.exposed.get(key, 0.0), contention)
+    plan = schedule(order_tasks(routine.tasks, typical, trips), demand)
 
     kernels, bubble = [], 0.0
     for number, (row, run) in enumerate(zip(routine.kernels, each_run, strict=True)):
         if row.kernel_class in HOST_COPIES:
-            kernels.append((row, Times(communication=exposed(("kernel", number)))))
+            kernels.append((row, Times(communication=plan.exposed.get(("kernel", number), 0.0))))
             continue
         own = trips * min(row.runs, row.path_runs)
         waited = (trips * row.path_runs - own) * run.seconds
         kernels.append((row, Times(own * run.compute, own * run.memory, waited, own * run.launch)))
         bubble += waited
     collectives = [
-        (row, trips * links[number][1], exposed(("collective", number)))
+        (row, trips * links[number][1], plan.exposed.get(("collective", number), 0.0))
         for number, row in enumerate(routine.collectives)
     ]
     timing = Timing(kernels, collectives, bubble)
     return _with_prefetching(timing, hardware, trips) if hardware.prefetch else timing, plan
 
 
+def _typical_seconds(row: KernelRow) -> float:
+    arithmetic, traffic = row.matmul_flops / _TYPICAL_FLOPS, row.bytes_moved / _TYPICAL_MEMORY
+    return max(arithmetic, traffic) + _TYPICAL_LAUNCH
+
+
+def _mostly_computes(row: KernelRow) -> bool:
+    return row.matmul_flops / _TYPICAL_FLOPS > row.bytes_moved / _TYPICAL_MEMORY
+
+
 def _with_prefetching(timing: Timing, hardware: Hardware, trips: int) -> Timing:
     """A TPU's compiler loads the next matmuls' weights on chip while it waits for a collective."""
     each = hardware.prefetch / (hardware.memory_bandwidth * hardware.efficiency.memory)
     usable = [min(exposed, trips * row.runs * each) for row, _, exposed in timing.collectives]
-    loading = sum(times.memory for row, times in timing.kernels if row.kernel_class == "matmul")
+    loading = sum(
+        times.memory + times.compute
+        for row, times in timing.kernels
+        if row.kernel_class == "matmul" and not _mostly_computes(row)
+    )
     share = hardware.efficiency.overlap * min(1.0, loading / (sum(usable) or 1.0))
     pairs = zip(timing.collectives, usable, strict=True)
     return timing._replace(
@@ -90,17 +120,16 @@ def _kernel_run_times(
     runs = [kernel_times(row, hardware) for row in rows]
     if hardware.efficiency.fusion:
         # Elementwise work can hide inside matmuls only so far as there are matmuls.
-        pairs = list(zip(rows, runs, strict=True))
-        cover = sum(row.runs * run.compute for row, run in pairs if row.matmul_flops)
+        cover = sum(row.runs * _typical_seconds(row) for row in rows if _mostly_computes(row))
         rest = sum(
-            row.runs * run.seconds for row, run in pairs if row.kernel_class == "elementwise"
+            row.runs * _typical_seconds(row) for row in rows if row.kernel_class == "elementwise"
         )
         left = 1 - hardware.efficiency.fusion * min(1, cover / rest if rest else 0)
         runs = [
             Times(*(left * seconds for seconds in run))
             if row.kernel_class == "elementwise" and not row.matmul_flops
             else run
-            for row, run in pairs
+            for row, run in zip(rows, runs, strict=True)
         ]
     if hardware.paging_bandwidth and (moved := sum(row.runs * row.bytes_moved for row in rows)):
         each_byte = fresh_bytes / hardware.paging_bandwidth / moved

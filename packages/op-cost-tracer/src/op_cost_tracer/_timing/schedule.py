@@ -1,7 +1,8 @@
-"""List scheduling: a task starts when its inputs are there and its resource is free.
+"""Time tasks in a fixed order: each starts when its inputs are there and its resource is free.
 
 The resources are the device's compute, each kind of link, and each direction of the host link.
-Where several tasks are ready, the one that is first in the program goes first.
+Every time here is the length of a longest path through the tasks, so no task that gets quicker can
+make the whole slower.
 
 A loop is scheduled by itself, for a few trips, and the time that one more trip adds is extended
 to all of them. To the tasks around it, the loop is then one long task. It holds the compute
@@ -11,9 +12,9 @@ throughout, and each link for as long as it really uses that link.
 from __future__ import annotations
 
 import bisect
-import heapq
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -21,12 +22,31 @@ from typing import NamedTuple
 from op_cost_tracer._analysis.rows import Task
 
 COMPUTE = "compute"
-# Both are even, so that a double buffer, whose pattern has two trips, is extended correctly.
-_FEW_TRIPS, SCHEDULED_TRIPS = 2, 4
-
+# The first, the last, and two between them, since the pattern of a double buffer has two trips.
+SCHEDULED_TRIPS = 4
 Key = tuple[str, int]  # a task's kind and number, which identify its row
-# A row's resource, and the seconds and bytes sent of all its runs.
-Demand = Callable[[Key], tuple[str, float, int]]
+
+
+class Demand(NamedTuple):
+    """What all the runs of a row need."""
+
+    resource: str
+    seconds: float
+    bytes: float = 0  # sent
+    # A transfer competes with kernels for memory and for cores. They lose this time to it, unless
+    # they would have waited anyway.
+    contention: float = 0.0
+
+
+class Order(NamedTuple):
+    """The first trips of a list of tasks. Task `i` of trip `t` has the number `t * len(tasks) + i`."""
+
+    tasks: Sequence[Task]
+    trips: int
+    entries: int  # how often the step enters this loop
+    loops: Mapping[int, Order]  # the bodies of the tasks that are loops
+    sequence: Sequence[tuple[int, Sequence[int]]] = ()  # each number, with those that it needs
+    landmarks: Sequence[int] = ()  # tasks from which the length of a trip is measured
 
 
 class Slot(NamedTuple):
@@ -37,9 +57,13 @@ class Slot(NamedTuple):
     resource: str
     key: Key
     bytes: float
+    contention: float
     loop: Schedule | None
     # A transfer that waited for a loop's use of its link really ran in the gaps of that use.
     earliest: float = 0.0
+
+    def usage(self) -> Iterable[tuple[str, float]]:
+        return self.loop.busy.items() if self.loop else [(self.resource, self.seconds)]
 
 
 @dataclass
@@ -50,162 +74,102 @@ class Schedule:
     seconds: float
     busy: dict[str, float]  # seconds, by resource
     sent: dict[str, float]  # bytes, by resource
-    # For each transfer, the seconds for which compute waits for it, and those that compute hides.
-    exposed: dict[Key, float] = field(default_factory=dict)
-    hidden: dict[Key, float] = field(default_factory=dict)
-    slots: list[Slot] = field(default_factory=list)  # of the first SCHEDULED_TRIPS trips
+    slots: list[Slot]  # of the first SCHEDULED_TRIPS trips
+    exposed: dict[Key, float] = field(default_factory=dict)  # what each transfer adds to compute
 
 
-def schedule(tasks: Sequence[Task], demand: Demand, trips: int = 1, entries: int = 1) -> Schedule:
-    """Schedule `trips` trips of some tasks. The step enters this loop `entries` times."""
-    runs = trips * entries
-    slots = [_unplaced_slot(task, demand, runs) for task in tasks]
+def schedule(order: Order, demand: Callable[[Key], Demand]) -> Schedule:
+    slots = unplaced_slots(order, demand)
     busy: dict[str, float] = defaultdict(float)
     sent: dict[str, float] = defaultdict(float)
     for slot in slots:
-        for resource, seconds in _usage(slot):
-            busy[resource] += seconds
-            sent[resource] += trips * (slot.loop.sent[resource] if slot.loop else slot.bytes)
-    shown = min(trips, SCHEDULED_TRIPS)
-    result = Schedule(
-        trips, 0.0, {resource: trips * seconds for resource, seconds in busy.items()}, sent
-    )
-    if set(busy) <= {COMPUTE}:
-        starts = accumulate((slot.seconds for slot in slots * shown), initial=0.0)
-        result.slots = [
-            Slot(at, *slot[1:]) for at, slot in zip(starts, slots * shown, strict=False)
-        ]
-        result.seconds = trips * busy[COMPUTE]
-        return result
-    result.slots = _place(tasks, slots, shown)
-    result.seconds = end_of(result.slots)
-    if trips > shown:
-        added = result.seconds - end_of(_place(tasks, slots, _FEW_TRIPS))
-        result.seconds += (trips - shown) * max(added / (shown - _FEW_TRIPS), *busy.values())
-    _blame_waiting(result, trips / shown)
+        for resource, seconds in slot.usage():
+            busy[resource] += order.trips * seconds
+            sent[resource] += order.trips * (slot.loop.sent[resource] if slot.loop else slot.bytes)
+
+    placed = _place(order, slots)
+    seconds = max((slot.start + slot.seconds for slot in placed.values()), default=0.0)
+    if order.trips > SCHEDULED_TRIPS:
+        seconds += (order.trips - SCHEDULED_TRIPS) * _trip_seconds(order, slots, busy)
+    result = Schedule(order.trips, seconds, busy, sent, list(placed.values()))
+    if set(busy) - {COMPUTE}:
+        result.exposed = _blame(result)
     return result
 
 
-def end_of(slots: Iterable[Slot]) -> float:
-    return max((slot.start + slot.seconds for slot in slots), default=0.0)
+def unplaced_slots(order: Order, demand: Callable[[Key], Demand]) -> list[Slot]:
+    """A slot for one run of each task, with no start yet."""
+    runs, slots = order.trips * order.entries, []
+    for index, task in enumerate(order.tasks):
+        key = task.kind, task.number
+        if task.kind == "loop":
+            loop = schedule(order.loops[index], demand)
+            holds = COMPUTE if COMPUTE in loop.busy else next(iter(loop.busy), COMPUTE)
+            slots.append(Slot(0.0, loop.seconds, holds, key, 0, 0.0, loop))
+        else:
+            resource, seconds, size, contention = demand(key)
+            slot = Slot(0.0, seconds / runs, resource, key, size / runs, contention / runs, None)
+            slots.append(slot)
+    return slots
 
 
-def _unplaced_slot(task: Task, demand: Demand, runs: int) -> Slot:
-    key = task.kind, task.number
-    if task.kind != "loop":
-        resource, seconds, size = demand(key)
-        return Slot(0.0, seconds / runs, resource, key, size / runs, None)
-    loop = schedule(task.body, demand, task.number, runs)
-    holds = COMPUTE if COMPUTE in loop.busy else next(iter(loop.busy), COMPUTE)
-    return Slot(0.0, loop.seconds, holds, key, 0, loop)
-
-
-def _usage(slot: Slot) -> Iterable[tuple[str, float]]:
-    return slot.loop.busy.items() if slot.loop else [(slot.resource, slot.seconds)]
-
-
-def _place(tasks: Sequence[Task], slots: list[Slot], trips: int) -> list[Slot]:
-    """Give every task of every trip its start. Task `i` of trip `t` is number `t * count + i`."""
-    count = len(tasks)
-    followers: list[list[int]] = [[] for _ in range(count * trips)]
-    unmet = [0] * (count * trips)
-    for number in range(count * trips):
-        first, task = number - number % count, tasks[number % count]
-        needs = [first + other for other in task.needs]
-        if first:
-            needs += [first - count + other for other in task.needs_previous]
-        unmet[number] = len(needs)
-        for other in needs:
-            followers[other].append(number)
-
-    early = _prefetch_steps(tasks, slots)
-    ready: dict[str, list[tuple[bool, int]]] = {slot.resource: [] for slot in slots}
-    free_at: dict[str, float] = defaultdict(float)
-    events: list[tuple[float, int]] = [(0.0, -1)]  # a task ends, or for -1, a resource is freed
-    placed = []
-    ready_at = [0.0] * (count * trips)
-    last_end: dict[str, float] = defaultdict(float)
-
-    def release(number: int) -> None:
-        index = number % count
-        heapq.heappush(ready[slots[index].resource], (index not in early, number))
-
-    for number, needed in enumerate(unmet):
-        if not needed:
-            release(number)
-    while events:
-        now = events[0][0]
-        while events and events[0][0] == now:
-            if (done := heapq.heappop(events)[1]) >= 0:
-                for number in followers[done]:
-                    unmet[number] -= 1
-                    if not unmet[number]:
-                        ready_at[number] = now
-                        release(number)
-        for resource, queue in ready.items():
-            if queue and free_at[resource] <= now:
-                number = heapq.heappop(queue)[1]
-                slot = slots[number % count]
-                end = now + slot.seconds
-                for link, seconds in _usage(slot) if slot.loop else ():
-                    free_at[link] = max(free_at[link], now) + seconds
-                    heapq.heappush(events, (free_at[link], -1))
-                    end = max(end, free_at[link])
-                free_at[resource] = end
-                heapq.heappush(events, (end, number))
-                earliest = max(ready_at[number], last_end[resource])
-                last_end[resource] = earliest + end - now
-                placed.append(Slot(now, end - now, *slot[2:6], earliest))
+def _place(order: Order, slots: list[Slot], since: int | None = None) -> dict[int, Slot]:
+    """Give every task its start. With `since`, count only the paths from that task on."""
+    beginning = 0.0 if since is None else -math.inf
+    free_at: dict[str, float] = defaultdict(lambda: beginning)
+    own_end: dict[str, float] = defaultdict(float)  # as if no loop had used the resource
+    ends: dict[int, float] = {}
+    placed: dict[int, Slot] = {}
+    for number, needs in order.sequence:
+        slot = slots[number % len(slots)]
+        ready = max([ends[other] for other in needs], default=beginning)
+        start = 0.0 if number == since else max(ready, free_at[slot.resource])
+        end = start + slot.seconds
+        for resource, seconds in slot.loop.busy.items() if slot.loop else ():
+            free_at[resource] = max(free_at[resource], start) + seconds
+            end = max(end, free_at[resource])
+        free_at[COMPUTE] += slot.contention
+        free_at[slot.resource] = ends[number] = end
+        if start >= 0:
+            earliest = max(ready, own_end[slot.resource])
+            own_end[slot.resource] = earliest + end - start
+            placed[number] = Slot(start, end - start, *slot[2:7], earliest)
     return placed
 
 
-def _prefetch_steps(tasks: Sequence[Task], slots: list[Slot]) -> set[int]:
-    """The kernels that only prepare a transfer, such as the cast before a gather of weights.
-
-    They go ahead of other kernels, as a compiler would move them, so that the transfer starts
-    while there is still work to hide it.
-    """
-    feeds_transfer: set[int] = set()
-    feeds_compute: set[int] = set()
-    for task, slot in zip(tasks, slots, strict=True):
-        target = feeds_compute if slot.resource == COMPUTE else feeds_transfer
-        target.update(task.needs, task.needs_previous)
-    candidates = feeds_transfer - feeds_compute
-    return {
-        index for index in candidates if slots[index].resource == COMPUTE and not slots[index].loop
-    }
+def _trip_seconds(order: Order, slots: list[Slot], busy: Mapping[str, float]) -> float:
+    """What a trip adds to a loop in its stride: its longest path, or its busiest resource's time."""
+    held = sum(s.seconds if s.resource == COMPUTE else s.contention for s in slots)
+    bounds = [held, *(seconds / order.trips for seconds in busy.values())]
+    for number in order.landmarks if len(busy) > 1 else ():
+        if later := _place(order, slots, since=number).get(number + 2 * len(slots)):
+            bounds.append(later.start / 2)
+    return max(bounds)
 
 
-def _blame_waiting(result: Schedule, scale: float) -> None:
-    """Share the time that compute is idle among the transfers that run while it is."""
+def _blame(result: Schedule) -> dict[Key, float]:
+    """Share the time in which no kernel runs among the transfers that cause it."""
     kernels = [slot for slot in result.slots if slot.resource == COMPUTE]
     starts = [slot.start for slot in kernels]
     before = [0.0, *accumulate(slot.seconds for slot in kernels)]
 
     def computed_by(time: float) -> float:
         index = bisect.bisect(starts, time) - 1
-        return (
-            before[index] + min(time - starts[index], kernels[index].seconds) if index >= 0 else 0
-        )
+        if index < 0:
+            return 0.0
+        return before[index] + min(time - starts[index], kernels[index].seconds)
 
-    exposed: dict[Key, float] = defaultdict(float)
-    whole: dict[Key, float] = defaultdict(float)
+    causes: dict[Key, float] = defaultdict(float)
     for slot in result.slots:
         if slot.loop is not None:
             for key, seconds in slot.loop.exposed.items():
-                exposed[key] += seconds
-                whole[key] += seconds + slot.loop.hidden[key]
+                causes[key] += seconds
         elif slot.resource != COMPUTE:
             covered = computed_by(slot.start + slot.seconds) - computed_by(slot.start)
-            exposed[slot.key] += max(0.0, slot.seconds - covered)
-            whole[slot.key] += slot.seconds
-    computing = result.busy.get(COMPUTE, 0.0)
-    idle = result.seconds - computing
-    idle = idle if idle > 1e-12 * result.seconds else 0.0  # anything less is rounding
-    weights = exposed if any(exposed.values()) else whole
-    total = sum(weights.values()) or 1.0
-    result.exposed = {key: idle * weights[key] / total for key in whole}
-    hidden = {key: max(0.0, scale * whole[key] - result.exposed[key]) for key in whole}
-    # Transfers on different links can also hide behind each other, which is not counted here.
-    covered = min(1.0, computing / (sum(hidden.values()) or 1.0))
-    result.hidden = {key: covered * seconds for key, seconds in hidden.items()}
+            # A transfer that is hidden in the first trips may still be what limits a long loop.
+            causes[slot.key] += max(slot.seconds - covered, slot.contention, 1e-9 * slot.seconds)
+    idle = result.seconds - result.busy.get(COMPUTE, 0.0)
+    if idle < 1e-12 * result.seconds:  # rounding
+        idle = 0.0
+    total = sum(causes.values()) or 1.0
+    return {key: idle * seconds / total for key, seconds in causes.items()}

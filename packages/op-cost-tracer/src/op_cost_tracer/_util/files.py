@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import json
+import math
 import os
 import re
 import stat
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 PathLike = str | os.PathLike[str]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that is valid holds
 
 
 def read_text(path: PathLike, *, limit: int) -> str:
-    """Text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
+    """Text as editors save it: UTF-8, UTF-16 or Windows-1252."""
     with open(path, "rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise ValueError(
             f"{path} is larger than the limit of {limit // 10**6} MB. Is it the right file?"
         )
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if not readings:
+        raise ValueError(f"{path} is not text. Save it as UTF-8.")
+    return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
 
 
 def read_json(path: PathLike, *, limit: int) -> dict[str, Any]:

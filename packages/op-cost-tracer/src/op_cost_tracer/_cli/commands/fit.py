@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from op_cost_tracer._cli.output import given, output_format, to_terminal, typed_command, write
+from op_cost_tracer._cli.output import given, output_format, say, to_terminal, typed_command, write
 from op_cost_tracer._cli.parser import FORMATS, MODEL_FLAGS
 from op_cost_tracer._cli.user_file import is_user_file
 from op_cost_tracer._hardware.profile import resolve
@@ -33,4 +33,7 @@ def run(arguments: Namespace) -> int:
         write(
             arguments.output, view.json() if form == "json" else view.html(typed_command(arguments))
         )
+    if arguments.require_fit and not result.plans:
+        say("failed", view.verdict())
+        return 1
     return 0

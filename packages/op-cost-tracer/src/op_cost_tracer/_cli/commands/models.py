@@ -6,8 +6,8 @@ from argparse import Namespace
 
 from op_cost_tracer._cli.output import write
 from op_cost_tracer._models.families.registry import KNOWN_FAMILIES, read_architecture
-from op_cost_tracer._models.presets import PRESETS
 from op_cost_tracer._render.text import plain, render, table
+from op_cost_tracer._util.presets import PRESETS
 
 
 def run(arguments: Namespace) -> int:

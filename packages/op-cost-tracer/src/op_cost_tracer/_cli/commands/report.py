@@ -9,7 +9,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable
 
-from op_cost_tracer._cli.output import given, output_format, to_terminal, write
+from op_cost_tracer._cli.output import given, output_format, say, to_terminal, write
 from op_cost_tracer._cli.parser import MODEL_FLAGS, REPORT_FORMATS
 from op_cost_tracer._cli.user_file import is_user_file, trace_user_file
 from op_cost_tracer._formats.report_file import to_json
@@ -20,6 +20,7 @@ from op_cost_tracer._planning.advice import advise
 from op_cost_tracer._render.flags import flag
 from op_cost_tracer._render.report_page import to_html
 from op_cost_tracer._render.spreadsheet import to_csv
+from op_cost_tracer._render.summary import verdict
 from op_cost_tracer._render.terminal import to_text
 
 
@@ -41,9 +42,11 @@ def run(arguments: Namespace) -> int:
             report = dataclasses.replace(
                 trace_user_file(arguments.model), settings={"model": arguments.model}
             )
+    fits = True
     if hardware is not None:
         report = report.on(hardware)
-        if named and form in ("table", "html") and report.peak_memory > hardware.memory:
+        fits = bool(report.estimate and report.estimate.fits)
+        if named and form in ("table", "html") and not fits:
             report = dataclasses.replace(
                 report, _advice=advise(arguments.model, flags, report, hardware)
             )
@@ -55,6 +58,9 @@ def run(arguments: Namespace) -> int:
         "trace": report.to_chrome_trace,
     }
     write(arguments.output, renderers[form]())
+    if arguments.require_fit and not fits:
+        say("failed", verdict(report) or "")
+        return 1
     return 0
 
 
@@ -67,6 +73,8 @@ def _refuse_idle_flags(arguments: Namespace, form: str) -> None:
         raise ValueError(
             f"--hardware has no effect on a CSV by {arguments.by}, as only layers have times. Leave it out."
         )
+    if arguments.require_fit and not arguments.hardware:
+        raise ValueError("--require-fit needs a device to fit on. Add --hardware NAME.")
     for name in given(arguments, ("tokens", "price")):
         if form in ("csv", "trace"):
             raise ValueError(f"{flag(name)} has no effect with --format {form}. Leave it out.")

@@ -74,7 +74,7 @@ def read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
     quantization = None
     if given := reader.value("quantization_config") or reader.value("compression_config"):
         try:
-            quantization = read_quantization(given)
+            quantization = read_quantization(given, reader.value("expert_dtype"))
         except UnknownScheme as error:
             reader.doubts[f"quantization_config is not applied, as {error}."] = None
     for key in quantization.ignored_keys if quantization else ():
@@ -106,6 +106,7 @@ def read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
         assumptions=tuple(assumptions),
         draft_layers=max(drafts),
         quantization=quantization,
+        context=fields["positions"] or _context(reader),
         **fields,
     )
 
@@ -115,6 +116,7 @@ _OUTER_KEYS = (
     "tie_word_embeddings",
     "quantization_config",
     "compression_config",
+    "expert_dtype",
     "architectures",
     "id2label",
     "num_labels",
@@ -134,6 +136,21 @@ def _find_family(config: Mapping[str, Any], source: str) -> Family:
             f"{source}: the model family {name!r:.80} is not built in. These are: {', '.join(KNOWN_FAMILIES)}."
         )
     return family
+
+
+def _context(reader: Reader) -> int:
+    """The longest request that an engine takes, by vLLM's rule, or 0 if the config has no limit."""
+    length = reader.optional("max_position_embeddings")
+    rope = reader.value("rope_scaling") or reader.value("rope_parameters")
+    if not isinstance(rope, Mapping) or reader.family.startswith("gemma3"):
+        return length
+    kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
+    if kind in ("su", "longrope", "llama3") or not isinstance(factor, int | float):
+        return length  # which is scaled already
+    original = rope.get("original_max_position_embeddings")
+    if kind == "yarn" and isinstance(original, int):
+        length = original
+    return int(length * factor) if 0 < factor < 2**24 else length
 
 
 def _class_name(config: Mapping[str, Any]) -> str:

@@ -74,7 +74,7 @@ function memoryBar({ roles, peak, capacity }) {
   const part = ([role, name, size]) =>
     el("span", { "data-role": role, title: `${name}: ${show.bytes(size)}`, style: `width:${(100 * size) / most}%;background:var(--${role})` });
   const at = (100 * capacity) / most;
-  const label = el("span", { style: at < 50 ? "left:4px" : "right:4px" }, `device memory, ${show.bytes(capacity || 0)}`);
+  const label = el("span", { style: at < 50 ? "left:4px" : "right:4px" }, `memory less the reserve, ${show.bytes(capacity || 0)}`);
   const limit = capacity && el("div", { class: "capacity", style: `left:${at}%` }, label);
   const keys = roles.map(([role, name, size]) => [`${name} ${show.bytes(size)}`, role]);
   return [el("div", { id: "roles" }, roles.map(part), limit), legend(keys)];
@@ -102,7 +102,7 @@ function memoryCurve({ curve, peak, capacity }) {
     ];
     const line = limit && [
       draw("line", { class: "limit", x1: left, x2: right, y1: y.place(limit), y2: y.place(limit) }),
-      draw("text", { class: "strong", x: anchor === "end" ? left + 4 : right, y: y.place(limit) - 4, "text-anchor": anchor === "end" ? "start" : "end" }, "device memory"),
+      draw("text", { class: "strong", x: anchor === "end" ? left + 4 : right, y: y.place(limit) - 4, "text-anchor": anchor === "end" ? "start" : "end" }, "memory less the reserve"),
     ];
     return plot("memory", area, "kernels in order, with a loop drawn once", "in use on one device", [], y.ticks, [bars, line || [], marker]);
   });

@@ -141,6 +141,27 @@ PRESETS = {
     "phi-3-mini": {"model_type": "phi3", "sliding_window": 2047},
     "phi-4": _config("phi3", 100352, 5120, 17920, 40, 40, 10),
 }
+# The `max_position_embeddings` of each, by the start of its name. Later entries win.
+_CONTEXTS = {
+    **dict.fromkeys(("llama-2", "phi-3-mini"), 4096),
+    **dict.fromkeys(("llama-3-", "gemma-"), 8192),
+    "phi-4": 16_384,
+    **dict.fromkeys(("mistral", "mixtral-8x7b"), 32_768),
+    "qwen3-": 40_960,
+    "mixtral-8x22b": 65_536,
+    **dict.fromkeys(("llama-3.", "qwen2", "kimi-k2", "glm-4.5", "gpt-oss"), 131_072),
+    "deepseek-v3": 163_840,
+    "minimax-m2": 196_608,
+    "glm-5": 202_752,
+    **dict.fromkeys(("qwen3-next", "qwen3.5", "gemma-4", "nemotron-3"), 262_144),
+    "llama-4-maverick": 1_048_576,
+    "llama-4-scout": 10_485_760,
+}
+for _start, _context in _CONTEXTS.items():
+    for _name, _preset in PRESETS.items():
+        if _name.startswith(_start):
+            _preset["max_position_embeddings"] = _context
+
 PRESET_NOTES = {
     "mistral-7b": (
         "mistral-7b is v0.1, which has a sliding window of 4,096 tokens. Later versions have none: "
