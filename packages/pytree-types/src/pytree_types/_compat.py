@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,20 +39,34 @@ def einsum_with(
 
 def pytree_registration(cls: type) -> Registration | None:
     """The call that registers a copy of this class as a pytree, or None if it is not one."""
-    from jax._src import tree_util
-
-    entry = tree_util._registry.get(cls)
-    if entry is None:
+    # JAX has no way to ask. But its registry shows each entry to the garbage collector: the class
+    # twice, and then its two functions, or for a dataclass the names of its fields.
+    held = gc.get_referents(jax.tree_util.default_registry)
+    starts = [i + 2 for i, (a, b) in enumerate(itertools.pairwise(held)) if a is cls and b is cls]
+    if not starts:
         return None
-    if "register_dataclass.<locals>" not in getattr(entry.to_iter, "__qualname__", ""):
-        rules = {"flatten_func": entry.to_iter, "unflatten_func": entry.from_iter}
-        return "register_pytree_node", rules
-    # JAX keeps these as another kind of node, and records their fields only in this closure.
-    closure = inspect.getclosurevars(entry.to_iter).nonlocals
-    data, meta = closure["data_fields"], closure["meta_fields"]
+    entry = held[starts[0] :]
+    is_dataclass_node = not entry or isinstance(entry[0], (str, type))
+    if not is_dataclass_node:
+        return "register_pytree_node", {"flatten_func": entry[0], "unflatten_func": entry[1]}
+    names = list(itertools.takewhile(lambda item: isinstance(item, str), entry))
+    data = _data_fields(cls, names)
     declared = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    dropped = tuple(field.name for field in declared if field.name not in (*data, *meta))
-    return "register_dataclass", {"data_fields": data, "meta_fields": meta, "drop_fields": dropped}
+    return "register_dataclass", {
+        "data_fields": tuple(data),
+        "meta_fields": tuple(name for name in names if name not in data),
+        "drop_fields": tuple(field.name for field in declared if field.name not in names),
+    }
+
+
+def _data_fields(cls: Any, names: list[str]) -> list[str]:
+    """Which fields of a registered dataclass are its children."""
+    if inspect.isabstract(cls):  # it has no instances, so nothing is ever flattened by this answer
+        return names
+    sample = object.__new__(cls)
+    for name in names:
+        object.__setattr__(sample, name, name)
+    return list(jax.tree_util.flatten_one_level(sample)[0])
 
 
 def annotation_mismatch(value: jax.ShapeDtypeStruct, annotation: Any) -> str:
