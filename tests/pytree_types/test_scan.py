@@ -97,6 +97,11 @@ def test_errors(options, text):
         multilevel_scan(lambda c, x: (c, x), 0, **options)
 
 
+def test_a_ref_in_xs_is_refused():
+    with pytest.raises(ValueError, match=r"xs\[1\] is a jax.Ref"):
+        multilevel_scan(lambda c, x: (c, None), 0, [jnp.ones(2), jax.new_ref(jnp.ones(2))])
+
+
 def test_a_symbolic_length_exports():
     xs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     running = jax.jit(

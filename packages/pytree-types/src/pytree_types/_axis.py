@@ -25,15 +25,16 @@ from ._leaves import (
     namespace,
     short_repr,
 )
-from ._mixed_keys import accepts_mixed_keys
 from ._names import drop_names, first_annotated, name_axis
+from ._nesting import takes_trees
+from ._nnx import find_ties, tie
 from ._placement import shard_like, unshard_leading, why_jax_cannot_hold
 from ._spec import eval_leaf_shape, jax_dtype
 
 Index: TypeAlias = Any  # an int, a slice, a sequence or array of ints, or a boolean mask
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_length(tree: PyTree) -> int:
     """Return the length of the leading axis, which all arrays in the tree must share.
 
@@ -49,7 +50,7 @@ def tree_length(tree: PyTree) -> int:
     return common_length(tree, "tree_length")
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_index(tree: PyTree, index: Index) -> PyTree:
     """Index the leading axis of every array in a tree.
 
@@ -88,7 +89,7 @@ def tree_index(tree: PyTree, index: Index) -> PyTree:
     return _map_arrays(take, tree, "tree_index")
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_pad(tree: PyTree, length: int, *, value: PyTree = MISSING) -> PyTree:
     """Extend the leading axis to `length`, with copies of the last element or with `value`.
 
@@ -148,7 +149,7 @@ def tree_pad(tree: PyTree, length: int, *, value: PyTree = MISSING) -> PyTree:
     return _map_arrays(pad, tree, "tree_pad", fills)
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_repeat(
     tree: PyTree, count: int, *, new_axis: bool = False, axis_name: str | None = None
 ) -> PyTree:
@@ -179,7 +180,7 @@ def tree_repeat(
     return _map_arrays(lambda x: namespace(x).repeat(x, count, axis=0), tree, "tree_repeat")
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_rearrange(tree: PyTree, pattern: str, /, **sizes: int) -> PyTree:
     """Apply `einops.rearrange` to every array in a tree.
 
@@ -215,7 +216,7 @@ def tree_rearrange(tree: PyTree, pattern: str, /, **sizes: int) -> PyTree:
     return _map_arrays(rearrange, tree, "tree_rearrange")
 
 
-@accepts_mixed_keys
+@takes_trees
 def broadcast_prefix(
     prefix: PyTree, tree: PyTree, *, is_leaf: Callable[[Any], bool] | None = None
 ) -> PyTree:
@@ -257,7 +258,7 @@ def _map_arrays(
                 raise ValueError(f"{where}: {error}") from error
             add_location(error, where)
             raise
-    return jax.tree.unflatten(treedef, leaves)
+    return tie(jax.tree.unflatten(treedef, leaves), find_ties(tree))
 
 
 def _checked_index(index: Index, length: int) -> Any:

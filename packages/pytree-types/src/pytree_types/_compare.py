@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ._device_values import belongs_on_device, find_mismatch_on_device
 from ._leaves import (
+    AnyArray,
     Leaf,
     PyTree,
+    contrast,
     is_array,
     is_instance,
     is_key,
@@ -23,6 +24,8 @@ from ._leaves import (
     short_repr,
 )
 from ._spec import annotations_of, check_annotation, is_number, leaf_spec
+from ._torch import is_tensor, tensor_values
+from ._values import find_mismatch, is_numeric
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,30 +59,33 @@ class Rules(NamedTuple):
 
 def compare_static(path: str, a: Leaf, b: Leaf) -> Iterator[Difference]:
     if not same_static(a, b):
-        first, second = describe(a, whole=True), describe(b, whole=True)
-        note = " (they print alike, but are not equal)" if first == second else ""
-        yield Difference(path, "static", f"{first} vs {second}{note}")
+        yield Difference(path, "static", " vs ".join(contrast(a, b, describe)))
 
 
-def describe(x: PyTree, whole: bool = False) -> str:
-    if is_array(x) or isinstance(x, jax.ShapeDtypeStruct):
+def describe(x: PyTree) -> str:
+    if is_array(x) or is_tensor(x) or isinstance(x, jax.ShapeDtypeStruct):
         return f"{x.dtype}[{','.join(map(str, x.shape))}]"
-    return (
-        short_repr(x)
-        if whole or x is None or children_and_node_data(x)[1] is None
-        else type(x).__name__
-    )
+    return short_repr(x)
 
 
 def children_and_node_data(node: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
     """A node's children with their keys, and its (type, static data), which is None for a leaf."""
+    if not jax.tree_util.is_tree_node(type(node)):
+        return [], None
+    # JAX's `flatten_one_level_with_keys` gives every field of a named tuple the first one's name.
     treedef: Any
     pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
-    data = treedef.node_data()
-    return ([(path[0], child) for path, child in pairs] if data else []), data
+    return [(path[0], child) for path, child in pairs], treedef.node_data()
 
 
 def compare_leaves(path: str, a: Leaf, b: Leaf, rules: Rules) -> Iterator[Difference]:
+    # Most leaves are arrays of one type, and to make their specs would take most of the time.
+    if is_array(a) and is_array(b) and a.shape and a.shape == b.shape and a.dtype == b.dtype:
+        return _compare_values(path, a, b, rules)
+    return _compare_by_spec(path, a, b, rules)
+
+
+def _compare_by_spec(path: str, a: Leaf, b: Leaf, rules: Rules) -> Iterator[Difference]:
     spec_a, spec_b = leaf_spec(a), leaf_spec(b)
     for spec, other in ((spec_a, b), (spec_b, a)):
         if isinstance(spec, jax.ShapeDtypeStruct) and (options := annotations_of(other)):
@@ -99,19 +105,22 @@ def compare_leaves(path: str, a: Leaf, b: Leaf, rules: Rules) -> Iterator[Differ
         spec_a, spec_b = _as_stored(spec_a, spec_b), _as_stored(spec_b, spec_a)
     same_shape = spec_a.shape == spec_b.shape
     is_text = all(is_numpy(x) and x.dtype.kind == "U" for x in (a, b))
-    casts = rules.cast and _is_numeric(spec_a.dtype) and _is_numeric(spec_b.dtype)
+    casts = rules.cast and is_numeric(spec_a.dtype) and is_numeric(spec_b.dtype)
     same_dtype = is_text or casts or spec_a.dtype == spec_b.dtype
     # A weakly typed scalar is the usual cause of a retrace, so it counts as a difference. A weakly
     # typed array does not: `jnp.full` makes those without the user meaning to.
     compare_weak_types = specs == 2 or not (spec_a.shape or is_numpy(a) or is_numpy(b))
-    compare_weak_types &= not (stored or casts)
+    compare_weak_types &= not (stored or casts or is_tensor(a) or is_tensor(b))
     if not same_shape:
         yield Difference(path, "shape", f"shape {spec_a.shape} vs {spec_b.shape}")
     if not same_dtype or (compare_weak_types and spec_a.weak_type != spec_b.weak_type):
         first, second = (f"{'weak ' * s.weak_type}{s.dtype}" for s in (spec_a, spec_b))
         yield Difference(path, "dtype", f"dtype {first} vs {second}")
     if specs and same_shape and not _same_sharding(spec_a.sharding, spec_b.sharding, spec_a.ndim):
-        yield Difference(path, "sharding", f"sharding {spec_a.sharding} vs {spec_b.sharding}")
+        first, second = str(spec_a.sharding), str(spec_b.sharding)
+        if first == second:  # a mesh is shown without its devices
+            first, second = (f"{first} on {_device_ids(s.sharding)}" for s in (spec_a, spec_b))
+        yield Difference(path, "sharding", f"sharding {first} vs {second}")
     elif specs == 2 and same_shape and not stored:
         first, second = _traced_sharding(a), _traced_sharding(b)
         if first != second:
@@ -121,13 +130,13 @@ def compare_leaves(path: str, a: Leaf, b: Leaf, rules: Rules) -> Iterator[Differ
 
 
 def _is_spec(x: Leaf) -> bool:
+    if is_tensor(x):
+        return x.is_meta
     return isinstance(x, (jax.ShapeDtypeStruct, jax.core.ShapedArray)) or is_stored_array(x)
 
 
-def _is_numeric(dtype: np.dtype) -> bool:
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or dtype.kind in "mM":
-        return False
-    return bool(dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number))
+def _device_ids(sharding: Any) -> str:
+    return f"devices {sharding.mesh.device_ids.tolist()}"
 
 
 def _as_stored(spec: jax.ShapeDtypeStruct, other: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -169,81 +178,53 @@ def _compare_values(path: str, a: Leaf, b: Leaf, rules: Rules) -> Iterator[Diffe
             f"tree_diff: tree{path} is being traced, so it has no values to compare.\n"
             "Compare types, with tree_diff(a, tree_spec(b)), or call it outside the transform."
         )
-    a, b = (x[...] if isinstance(x, jax.Ref) else x for x in (a, b))
+    a, b = _readable(a), _readable(b)
     rtol, atol = rules.rtol, rules.atol
     if is_key(a):
         a, b, rtol, atol = jax.random.key_data(a), jax.random.key_data(b), 0, 0
-    # A Python float rounds to the array's dtype, as it does in JAX.
+    if is_number(a) or is_number(b):
+        a, b = _as_arrays(a, b)
+    if belongs_on_device(a, b):
+        found = find_mismatch_on_device(a, b, rtol, atol)
+    else:
+        x, y = np.asarray(a), np.asarray(b)
+        if (_is_masked(a) or _is_masked(b)) and not x.dtype.names:
+            mask_a, mask_b = np.ma.getmaskarray(a), np.ma.getmaskarray(b)
+            if count := np.count_nonzero(mask_a != mask_b):
+                message = f"the masks differ at {count:,} of {x.size:,} places"
+                yield Difference(path, "value", message)
+            x, y = (np.where(mask_a | mask_b, np.zeros((), z.dtype), z) for z in (x, y))
+        found = find_mismatch(x, y, rtol, atol)
+    if found is None:
+        return
+    message = " vs ".join(contrast(found.x, found.y, str))
+    if a.ndim:
+        index = [int(i) for i in np.unravel_index(found.position, a.shape)]
+        message = f"{found.total:,} of {a.size:,} values differ; at {index}, {message}"
+    if found.error is not None:
+        message += f" (worst error {found.error:.3g})"
+    yield Difference(path, "value", message, found.error)
+
+
+def _readable(leaf: Leaf) -> AnyArray:
+    if is_array(leaf):
+        return leaf
+    if is_tensor(leaf):
+        return tensor_values(leaf)
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+
+
+def _is_masked(x: AnyArray) -> bool:
+    return is_instance(x, "numpy.ma", "MaskedArray")
+
+
+def _as_arrays(a: Leaf, b: Leaf) -> list[AnyArray]:
+    """Convert the Python numbers. A float rounds to the other side's dtype, as it does in JAX."""
     dtype = next((x.dtype for x in (a, b) if not is_number(x) and x.dtype.kind in "fc"), None)
-    if dtype is not None and any(type(x) is complex for x in (a, b)):
+    if dtype is not None and complex in (type(a), type(b)):
         dtype = np.result_type(dtype, np.complex64)
-    if rules.cast and not (is_number(a) or is_number(b)) and a.dtype != b.dtype:
-        a, b, dtype = _widened(a), _widened(b), None
     try:
         with np.errstate(over="raise"):
-            x, y = np.asarray(a, dtype), np.asarray(b, dtype)
+            return [np.asarray(x, dtype) if is_number(x) else x for x in (a, b)]
     except FloatingPointError:  # a float that would overflow is compared as it is
-        x, y = np.asarray(a), np.asarray(b)
-    wrong = _unequal(x, y)
-    if any(is_instance(leaf, "numpy.ma", "MaskedArray") for leaf in (a, b)) and not x.dtype.names:
-        mask_a, mask_b = np.ma.getmaskarray(a), np.ma.getmaskarray(b)
-        if count := np.count_nonzero(mask_a != mask_b):
-            yield Difference(path, "value", f"the masks differ at {count:,} of {x.size:,} places")
-        wrong = np.asarray(wrong & ~(mask_a | mask_b))
-    if not wrong.any():
-        return
-    where, x, y = np.flatnonzero(wrong), x[wrong], y[wrong]
-    worst, max_error = 0, None
-    if (error := _absolute_error(x, y, numbers=is_number(a) or is_number(b))) is not None:
-        with np.errstate(all="ignore"):
-            size = np.abs(y.astype(np.complex128)) if rtol else 0
-            outside = ~((error <= atol + rtol * size) & (error < np.inf))
-        if not outside.any():
-            return
-        where, x, y, error = where[outside], x[outside], y[outside], error[outside]
-        worst = int(np.argmax(error))
-        max_error = float(error[worst])
-    message = f"{x[worst]!s} vs {y[worst]!s}"
-    if wrong.ndim:
-        index = [int(i) for i in np.unravel_index(where[worst], wrong.shape)]
-        message = f"{len(where):,} of {wrong.size:,} values differ; at {index}, {message}"
-    if max_error is not None:
-        message += f" (worst error {max_error:.3g})"
-    yield Difference(path, "value", message, max_error)
-
-
-def _widened(array: Leaf) -> np.ndarray:
-    """The same values in a dtype that NumPy can compare with any other without rounding."""
-    x = np.asanyarray(array)
-    if (x.dtype.kind in "iufc" and x.itemsize >= 8) or not _is_numeric(x.dtype):
-        return x
-    return x.astype(np.float64 if jnp.issubdtype(x.dtype, jnp.inexact) else np.int64)
-
-
-def _unequal(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    if x.dtype.names is not None:
-        fields = (_unequal(x[name], y[name]) for name in x.dtype.names)
-        by_record = (wrong.any(axis=tuple(range(x.ndim, wrong.ndim))) for wrong in fields)
-        return np.asarray(functools.reduce(np.logical_or, by_record, np.zeros(x.shape, bool)))
-    if x.dtype == object:
-        same = [same_static(p, q) for p, q in zip(x.flat, y.flat, strict=True)]
-        return np.logical_not(same).reshape(x.shape)
-    with np.errstate(invalid="ignore"):
-        wrong = np.asarray(x != y)
-        return np.asarray(wrong & ((x == x) | (y == y))) if wrong.any() else wrong
-
-
-def _absolute_error(x: np.ndarray, y: np.ndarray, numbers: bool) -> np.ndarray | None:
-    if x.dtype.kind in "mM" or not (numbers or jnp.issubdtype(x.dtype, jnp.number)):
-        return None
-    if x.dtype.kind in "iu" and x.dtype == y.dtype:
-        # Unsigned subtraction is exact, where a cast to float would lose the low bits.
-        high, low = np.maximum(x, y).astype(np.uint64), np.minimum(x, y).astype(np.uint64)
-        return (high - low).astype(np.float64)
-    wide: Any = x.dtype if x.itemsize > 8 else np.float64
-    if "c" in (x.dtype.kind, y.dtype.kind):
-        wide = np.result_type(wide, np.complex128)
-    if x.dtype.kind in "iuO" and y.dtype.kind in "iuO":  # Python ints of any size
-        x, y, wide = x.astype(object), y.astype(object), object
-    with np.errstate(all="ignore"):
-        return np.abs(x.astype(wide) - y.astype(wide)).astype(np.float64)
+        return [np.asarray(x) for x in (a, b)]

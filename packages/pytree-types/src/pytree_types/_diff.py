@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import jaxtyping
 
 from ._compare import (
@@ -16,15 +17,15 @@ from ._compare import (
     compare_static,
     describe,
 )
-from ._leaves import PyTree, add_location, same_static, short_repr
-from ._mixed_keys import accepts_mixed_keys
+from ._leaves import PyTree, add_location, contrast, same_static
+from ._nesting import takes_trees
 from ._paths import match_by_path
 from ._spec import allows_none
 
 _SHOWN = 50
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_diff(
     a: PyTree,
     b: PyTree,
@@ -38,7 +39,8 @@ def tree_diff(
 
     Values match where `|a - b| <= atol + rtol * |b|`, and NaN equals NaN. Against a
     `ShapeDtypeStruct` or a jaxtyping annotation only types are compared, and an annotation's
-    named axes must agree across the tree.
+    named axes must agree across the tree. Torch tensors count as arrays. Large and sharded JAX
+    arrays are compared on their devices, so if one spans several hosts, all must make this call.
 
     Args:
         a: The first tree.
@@ -154,9 +156,11 @@ def _walk(path: str, a: PyTree, b: PyTree) -> Iterator[Difference | tuple[str, A
     by_key_a, by_key_b = dict(children_a), dict(children_b)
     same_keys = [key for key, _ in children_a] == [key for key, _ in children_b]
     if type(a) is not type(b):
-        first, second = describe(a), describe(b)
-        note = " (two classes with one name)" if first == second else ""
-        yield Difference(path, "structure", f"{first} vs {second}{note}")
+        if data_a and data_b and a is not None and b is not None:
+            first, second = contrast(type(a), type(b), lambda cls: cls.__name__)
+        else:
+            first, second = contrast(a, b, _name_of)
+        yield Difference(path, "structure", f"{first} vs {second}")
         if not by_key_a.keys() & by_key_b.keys():
             return
     elif not same_keys and by_key_a.keys() == by_key_b.keys():
@@ -165,8 +169,8 @@ def _walk(path: str, a: PyTree, b: PyTree) -> Iterator[Difference | tuple[str, A
         named = list(_static_fields(path, a, b, [*by_key_a, *by_key_b]))
         yield from named
         if same_keys and not named:
-            message = f"static data {short_repr(data_a[1])} vs {short_repr(data_b[1])}"
-            yield Difference(path, "static", message)
+            first, second = contrast(data_a[1], data_b[1])
+            yield Difference(path, "static", f"static data {first} vs {second}")
 
     for position, (key, child) in enumerate(children_a):
         if key in by_key_b:
@@ -177,6 +181,11 @@ def _walk(path: str, a: PyTree, b: PyTree) -> Iterator[Difference | tuple[str, A
     for key in by_key_b:
         if key not in by_key_a:
             yield Difference(f"{path}{key}", "structure", "only in the second tree")
+
+
+def _name_of(x: PyTree) -> str:
+    is_container = x is not None and jax.tree_util.is_tree_node(type(x))
+    return type(x).__name__ if is_container else describe(x)
 
 
 def _static_fields(path: str, a: PyTree, b: PyTree, child_keys: list[Any]) -> Iterator[Difference]:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
 import operator
 import reprlib
 import sys
+from collections.abc import Callable
 from typing import Any, Protocol, SupportsIndex, TypeAlias, TypeGuard, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from ._torch import is_tensor, tensor_values
 
 # A type checker cannot describe these, so the aliases are for the reader.
 PyTree: TypeAlias = Any
@@ -88,7 +94,10 @@ def add_location(error: Exception, where: str) -> None:
 
 
 def same_static(a: Leaf, b: Leaf) -> bool:
-    """Whether two values are equal and of the same type at every level. NaN equals NaN."""
+    """Whether two values are equal and of the same type at every level.
+
+    NaN equals NaN, and partials are equal if their functions and arguments are.
+    """
     if a is b:
         return True
     if type(a) is not type(b):
@@ -97,14 +106,50 @@ def same_static(a: Leaf, b: Leaf) -> bool:
         return len(a) == len(b) and all(map(same_static, a, b))
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(same_static(a[key], b[key]) for key in a)
+    if isinstance(a, functools.partial):
+        return same_static((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
+    if _compares_fields(type(a)) and same_static(_field_values(a), _field_values(b)):
+        return True
     if is_key(a):
         a, b = jax.random.key_data(a), jax.random.key_data(b)
+    elif is_tensor(a):
+        a, b = tensor_values(a), tensor_values(b)
     if is_array(a):
         return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
     try:
         return bool(a == b) or (isinstance(a, (float, complex)) and a != a and b != b)
-    except (TypeError, ValueError, RuntimeError):  # `==` is elementwise, as on a tensor
+    except (TypeError, ValueError, RuntimeError):  # `==` is elementwise, as on a data frame
         return hasattr(a, "__array__") and same_static(np.asarray(a), np.asarray(b))
+
+
+def _compares_fields(cls: type) -> bool:
+    """Whether `==` is the one that `dataclass` writes, and not the class's own."""
+    code = getattr(cls.__eq__, "__code__", None)
+    return code is not None and code.co_qualname.startswith("__create_fn__")
+
+
+def _field_values(x: Any) -> list[Any]:
+    return [getattr(x, field.name, None) for field in dataclasses.fields(x) if field.compare]
+
+
+def contrast(a: Any, b: Any, show: Callable[[Any], str] = short_repr) -> tuple[str, str]:
+    """Two different texts for two values that are not equal."""
+    if show(a) != show(b):
+        return show(a), show(b)
+    first, second = repr(a), repr(b)
+    if first == second:
+        first, second = f"{first} of {type(a)}", f"{second} of {type(b)}"
+    if first == second:
+        return show(a), "another that prints alike"
+    at = next(i for i, (p, q) in enumerate(itertools.zip_longest(first, second)) if p != q)
+    return _excerpt(first, at), _excerpt(second, at)
+
+
+def _excerpt(text: str, at: int) -> str:
+    start, end = max(at - 40, 0), at + 40
+    before = "..." if start else ""
+    after = "..." if end < len(text) else ""
+    return before + text[start:end] + after
 
 
 def as_count(value: SupportsIndex, where: str, least: int = 0) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from ._leaves import Leaf, PyTree, has_axes, is_instance, is_named_array
+from ._nnx import find_ties, is_variable, tie
 
 Names = tuple[str, ...]
 _NNX_SHARDINGS = ("out_sharding", "optimizer_sharding")
@@ -70,7 +71,7 @@ def first_annotated(tree: PyTree) -> str | None:
 def _is_box(node: PyTree) -> bool:
     return (
         is_named_array(node)
-        or is_instance(node, "flax.nnx", "Variable")
+        or is_variable(node)
         or is_instance(node, "flax.core.meta", "Partitioned")
     )
 
@@ -78,7 +79,7 @@ def _is_box(node: PyTree) -> bool:
 def _sharding_metadata(node: PyTree) -> dict[str, Any]:
     """The fields of a flax box that hold an entry for each axis, by name."""
     fields = {}
-    if is_instance(node, "flax.nnx", "Variable"):
+    if is_variable(node):
         fields = {key: node.get_metadata().get(key) for key in _NNX_SHARDINGS}
     elif is_instance(node, "flax.core.meta", "Partitioned"):
         fields = {"names": node.names}
@@ -101,13 +102,13 @@ def _update(
         if not old or not any(map(has_axes, jax.tree.leaves(x))):
             return x
         new = {key: _shift(spec, removed, added) for key, spec in old.items()}
-        if not is_instance(x, "flax.nnx", "Variable"):
+        if not is_variable(x):
             return x.replace(**new)
         x = jax.tree.map(lambda leaf: leaf, x)  # a copy, as a variable is mutable
         x.set_metadata(**new)
         return x
 
-    return jax.tree.map_with_path(one, tree, is_leaf=_is_box)
+    return tie(jax.tree.map_with_path(one, tree, is_leaf=_is_box), find_ties(tree))
 
 
 def _shift(spec: Sequence[Any] | jax.P | jax.NamedSharding, removed: int, added: int) -> Any:

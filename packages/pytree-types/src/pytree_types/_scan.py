@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,13 +16,15 @@ from ._leaves import (
     PyTree,
     as_count,
     common_length,
+    contrast,
     is_array,
     leaf_name,
     same_static,
     short_repr,
 )
-from ._mixed_keys import unsortable_path
 from ._names import drop_scanned_axis, name_axis
+from ._nesting import has_mixed_keys, unsortable_path
+from ._nnx import Scan, Step, scan_with_state
 from ._spec import is_number
 
 Carry = TypeVar("Carry")
@@ -46,6 +49,7 @@ def multilevel_scan(
     Leaves that are not arrays, such as the activation functions of stacked layers, pass through
     unchanged. Python numbers do so in `xs`; in the carry and in `y` they become arrays.
     Axis names and sharding metadata follow the axes, as in `tree_unstack` and `tree_stack`.
+    An nnx model in `init` or `xs` is updated in place, once for each step, as by `nnx.scan`.
 
     Args:
         f: The step, `(carry, x) -> (carry, y)`.
@@ -76,17 +80,40 @@ def multilevel_scan(
         if levels == 1:
             raise ValueError("multilevel_scan: outer_size needs levels of 2 or more, got 1.")
     for root, tree in (("init", init), ("xs", xs)):
-        if (path := unsortable_path(tree)) is not None:
+        if has_mixed_keys(tree, "multilevel_scan"):
+            path = unsortable_path(tree)
             raise ValueError(
                 f"multilevel_scan: {root}{path} is a dict whose keys JAX cannot sort.\n"
                 "Give it keys of one type, or use an OrderedDict."
             )
+    for position, leaf in enumerate(jax.tree.leaves(xs)):
+        if isinstance(leaf, jax.Ref):
+            raise ValueError(
+                f"multilevel_scan: {leaf_name(xs, position, 'xs')} is a jax.Ref, which a step that "
+                "is computed again would update again.\nScan over its value, ref[...]."
+            )
     length = _length(xs, length)
+    loops = functools.partial(
+        _scan,
+        length=length,
+        outer_size=outer_size,
+        levels=levels,
+        reverse=reverse,
+        unroll=unroll,
+        policy=policy,
+    )
+    return scan_with_state(functools.partial(_scan_with_static_leaves, loops), f, init, xs)
+
+
+def _scan_with_static_leaves(
+    scan: Scan, f: Step, init: PyTree, xs: PyTree
+) -> tuple[PyTree, PyTree]:
+    """`scan(f, init, xs)`, where `scan` sees only arrays."""
     init, static_carry = _split(init, _is_traceable)
     xs, static_xs = _split(drop_scanned_axis(xs), is_array)
     static_ys: list[_StaticLeaves] = []
 
-    def on_arrays(carry: Carry, x: PyTree) -> tuple[Carry, PyTree]:
+    def step(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         carry, y = f(_merge(carry, static_carry), _merge(x, static_xs))
         carry, after = _split(carry, _is_traceable)
         _check_unchanged(static_carry, after)
@@ -94,7 +121,7 @@ def multilevel_scan(
         static_ys[:] = [static_y]
         return carry, y
 
-    carry, ys = _scan(on_arrays, init, xs, length, outer_size, levels, reverse, unroll, policy)
+    carry, ys = scan(step, init, xs)
     return _merge(carry, static_carry), name_axis(_merge(ys, static_ys[0]), None)
 
 
@@ -121,11 +148,15 @@ def _merge(tree: PyTree, static: _StaticLeaves) -> PyTree:
 def _check_unchanged(before: _StaticLeaves, after: _StaticLeaves) -> None:
     for path in before | after:
         if not same_static(before.get(path), after.get(path)):
-            was, now = (short_repr(s[path]) if path in s else "not static" for s in (before, after))
+            was, now = contrast(before.get(path), after.get(path), _show_static)
             raise ValueError(
                 f"multilevel_scan: init{jax.tree_util.keystr(path)} is {was}, but after a step it "
                 f"is {now}.\nA leaf that is not an array cannot change. Make it an array."
             )
+
+
+def _show_static(leaf: Leaf) -> str:
+    return "not static" if leaf is None else short_repr(leaf)
 
 
 def _scan(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -14,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._leaves import PyTree, has_shape_dtype, is_array, is_instance
-from ._mixed_keys import accepts_mixed_keys
+from ._nesting import MAX_DEPTH, children_of, too_deep
+from ._nnx import is_nnx
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +92,6 @@ def format_bytes(count: float, *, binary: bool = False) -> str:
     return f"{'-' if number < 0 else ''}{tenths // 10:,}.{tenths % 10} {prefix}{unit}"
 
 
-@accepts_mixed_keys
 def tree_size(tree: PyTree, *, resident: bool = False) -> SizeBytes:
     """Count the elements and bytes of a tree's arrays, concrete or abstract.
 
@@ -110,22 +111,31 @@ def tree_size(tree: PyTree, *, resident: bool = False) -> SizeBytes:
     >>> tree_size({"w": jnp.zeros((4, 8)), "q": jax.ShapeDtypeStruct((1024,), jnp.int4)})
     SizeBytes(size=1056, bytes=640)
     """
-    total = SizeBytes()
-    for leaf in _distinct(_arrays(tree, trainable_only=False)):
-        shape, copies = leaf.shape, 1
-        if resident and isinstance(leaf, jax.core.Tracer):
-            raise ValueError(
-                "tree_size: resident=True needs shardings, which are not known while tracing. "
-                "Call it outside jit, on arrays or on ShapeDtypeStructs with shardings."
-            )
-        if resident and (sharding := getattr(leaf, "sharding", None)) is not None:
-            shape, copies = sharding.shard_shape(shape), sharding.num_devices
-        size = _elements(shape)
-        total += SizeBytes(size, -(-size * _bits(leaf.dtype) // 8)) * copies
-    return total
+    size = nbytes = 0
+    for leaf in _arrays(tree, False, "tree_size"):
+        if type(leaf) is np.ndarray:
+            elements, copies = leaf.size, 1
+        elif resident:
+            elements, copies = _shard_size_and_count(leaf)
+        else:
+            elements, copies = _elements(leaf.shape), 1
+        size += elements * copies
+        nbytes += (elements * _bits(leaf.dtype) + 7) // 8 * copies
+    return SizeBytes(size, nbytes)
 
 
-@accepts_mixed_keys
+def _shard_size_and_count(leaf: Any) -> tuple[int, int]:
+    if isinstance(leaf, jax.core.Tracer):
+        raise ValueError(
+            "tree_size: resident=True needs shardings, which are not known while tracing. "
+            "Call it outside jit, on arrays or on ShapeDtypeStructs with shardings."
+        )
+    sharding = getattr(leaf, "sharding", None)
+    if sharding is None:
+        return _elements(leaf.shape), 1
+    return _elements(sharding.shard_shape(leaf.shape)), sharding.num_devices
+
+
 def count_params(model: PyTree, *, trainable_only: bool = True) -> int:
     """Return the number of parameters of a model. Tied arrays count once.
 
@@ -141,29 +151,49 @@ def count_params(model: PyTree, *, trainable_only: bool = True) -> int:
     >>> count_params({"w": np.zeros((3, 4)), "b": np.zeros(4), "step": np.int32(0)})
     16
     """
-    return sum(_elements(leaf.shape) for leaf in _distinct(_arrays(model, trainable_only)))
+    arrays = _arrays(model, trainable_only, "count_params")
+    if trainable_only:
+        arrays = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return sum(_elements(x.shape) for x in arrays)
 
 
 def _elements(shape: tuple[int, ...]) -> int:
     return math.prod(map(int, shape))
 
 
+@functools.cache
 def _bits(dtype: np.dtype) -> int:
     if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.number):
         return jax.dtypes.itemsize_bits(dtype)
     return dtype.itemsize * 8
 
 
-def _distinct(leaves: Iterator[Any]) -> Iterator[Any]:
-    seen = {}  # holds the arrays, so that no id is used again
-    for leaf in leaves:
-        if id(leaf) not in seen:
-            yield leaf
-        if isinstance(leaf, (np.ndarray, jax.Array, jax.Ref)):
-            seen[id(leaf)] = leaf
+def _arrays(tree: PyTree, trainable_only: bool, caller: str) -> list[Any]:
+    """Each distinct array of the tree, and each leaf that describes one."""
+    arrays: dict[int, Any] = {}  # by id
+    descriptions: list[Any] = []
+    # To look up a type is far quicker than to examine a node, so the common ones are known.
+    array_types: set[type] = {np.ndarray}
+    plain_containers = (list, tuple) if trainable_only else (list, tuple, dict)
 
+    def visit(nodes: Iterable[PyTree], depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise too_deep(caller)
+        for node in nodes:
+            if type(node) in array_types:
+                arrays[id(node)] = node
+            elif type(node) in plain_containers:
+                visit(children_of(node), depth + 1)
+            elif type(node) is jax.ShapeDtypeStruct:
+                descriptions.append(node)
+            elif (parts := _parts(node, trainable_only)) is not None:
+                visit(parts, depth + 1)
+            elif isinstance(node, (np.ndarray, jax.Array, jax.Ref)):
+                array_types.add(type(node))
+                arrays[id(node)] = node
+            elif has_shape_dtype(node):
+                descriptions.append(node)
 
-def _arrays(tree: PyTree, trainable_only: bool) -> Iterator[Any]:
     if is_instance(tree, "flax.linen", "Module"):
         if tree.scope is None:
             raise TypeError(
@@ -171,28 +201,19 @@ def _arrays(tree: PyTree, trainable_only: bool) -> Iterator[Any]:
                 "variables: model.init(key, x), or jax.eval_shape(model.init, key, x)."
             )
         tree = tree.variables
-
-    def is_library_node(node: PyTree) -> bool:
-        return _is_nnx(node) or (trainable_only and _trainable_part(node) is not node)
-
-    for node in jax.tree.leaves(tree, is_leaf=is_library_node):
-        if _is_nnx(node):
-            # nnx's own traversal knows shared variables, cycles and modules that are no pytree.
-            nnx = sys.modules["flax.nnx"]
-            state = nnx.state({"node": node}, nnx.Param if trainable_only else ...)
-            leaves = jax.tree.leaves(state)
-        elif is_library_node(node):
-            yield from _arrays(_trainable_part(node), trainable_only)
-            continue
-        else:
-            leaves = [node]
-        for leaf in filter(has_shape_dtype, leaves):
-            if not trainable_only or jnp.issubdtype(leaf.dtype, jnp.inexact):
-                yield leaf
+    visit([tree], 0)
+    return [*arrays.values(), *descriptions]
 
 
-def _is_nnx(node: PyTree) -> bool:
-    return is_instance(node, "flax.nnx", "Pytree") or is_instance(node, "flax.nnx", "Variable")
+def _parts(node: PyTree, trainable_only: bool) -> Iterable[PyTree] | None:
+    """What counts of a node's contents, or None for a leaf."""
+    if is_nnx(node):
+        # nnx's own traversal knows shared variables, cycles and modules that are no pytree.
+        nnx = sys.modules["flax.nnx"]
+        return jax.tree.leaves(nnx.state({"node": node}, nnx.Param if trainable_only else ...))
+    if trainable_only and (part := _trainable_part(node)) is not node:
+        return [part]
+    return children_of(node) if jax.tree_util.is_tree_node(type(node)) else None
 
 
 def _trainable_part(node: PyTree) -> Any:

@@ -11,16 +11,18 @@ import jaxtyping
 
 from ._compat import annotation_mismatch
 from ._leaves import AnyArray, Leaf, PyTree, is_array, is_stored_array
-from ._mixed_keys import accepts_mixed_keys
+from ._nesting import takes_trees
+from ._nnx import find_ties, tie
+from ._torch import is_tensor, tensor_dtype
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_spec(tree: PyTree) -> PyTree:
     """Replace each array or Python number in a tree by its `jax.ShapeDtypeStruct`.
 
     Args:
-        tree: A pytree. Orbax's metadata counts as the array that it describes. Other leaves are
-            kept.
+        tree: A pytree. A torch tensor counts as an array, and orbax's metadata as the array that
+            it describes. Other leaves are kept.
 
     Returns:
         A tree of the same structure. Shardings, weak types and NumPy dtypes are preserved.
@@ -29,7 +31,7 @@ def tree_spec(tree: PyTree) -> PyTree:
     >>> tree_spec({"w": np.zeros((2, 3)), "act": "relu"})
     {'act': 'relu', 'w': ShapeDtypeStruct(shape=(2, 3), dtype=float64)}
     """
-    return jax.tree.map(leaf_spec, tree)
+    return tie(jax.tree.map(leaf_spec, tree), find_ties(tree))
 
 
 def is_number(x: object) -> bool:
@@ -40,6 +42,8 @@ def leaf_spec(leaf: Leaf) -> Any:
     if is_number(leaf):
         dtype = jax.dtypes.canonicalize_dtype(type(leaf))
         return jax.ShapeDtypeStruct((), dtype, weak_type=type(leaf) is not bool)
+    if is_tensor(leaf):
+        return jax.ShapeDtypeStruct(tuple(leaf.shape), tensor_dtype(leaf))
     if is_stored_array(leaf):
         return jax.ShapeDtypeStruct(leaf.shape or (), leaf.dtype)
     if not (is_array(leaf) or isinstance(leaf, (jax.Ref, jax.core.ShapedArray))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,15 +17,16 @@ from ._leaves import (
     PyTree,
     add_location,
     common_length,
+    contrast,
     has_axes,
     is_numpy,
     leaf_name,
     namespace,
     same_static,
-    short_repr,
 )
-from ._mixed_keys import accepts_mixed_keys
 from ._names import drop_names, name_axis
+from ._nesting import takes_trees
+from ._nnx import find_ties, tie
 from ._placement import unshard_leading, why_jax_cannot_hold
 from ._spec import eval_leaf_shape, jax_dtype
 
@@ -50,7 +52,8 @@ def tree_stack(trees: Iterable[PyTree], *, axis_name: str | None = None) -> PyTr
     >>> tree_stack([{"x": np.int8(1), "act": "relu"}, {"x": np.int8(2), "act": "relu"}])
     {'act': 'relu', 'x': array([1, 2], dtype=int8)}
     """
-    return _stack(_as_list(trees, "tree_stack"), axis_name)
+    stack = takes_trees(_stack, "tree_stack")
+    return stack(_as_list(trees, "tree_stack"), axis_name)
 
 
 def tree_concat(trees: Iterable[PyTree]) -> PyTree:
@@ -66,10 +69,11 @@ def tree_concat(trees: Iterable[PyTree]) -> PyTree:
         ValueError: There are no trees, or they differ in structure, static leaves, shapes or
             dtypes. The message names the leaf.
     """
-    return _join(_as_list(trees, "tree_concat"), "tree_concat", stack=False)
+    join = takes_trees(_join, "tree_concat")
+    return join(_as_list(trees, "tree_concat"), "tree_concat", stack=False)
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_unstack(tree: PyTree) -> list[Any]:
     """Split a tree along its leading axis.
 
@@ -91,7 +95,8 @@ def tree_unstack(tree: PyTree) -> list[Any]:
         except Exception as error:
             add_location(error, f"tree_unstack: {leaf_name(tree, position)}")
             raise
-    return [jax.tree.unflatten(treedef, row) for row in zip(*columns, strict=True)]
+    ties = find_ties(tree)
+    return [tie(jax.tree.unflatten(treedef, row), ties) for row in zip(*columns, strict=True)]
 
 
 def _as_list(trees: Iterable[PyTree], caller: str) -> list[PyTree]:
@@ -103,27 +108,26 @@ def _as_list(trees: Iterable[PyTree], caller: str) -> list[PyTree]:
     return trees
 
 
-@accepts_mixed_keys
 def _stack(trees: list[PyTree], axis_name: str | None) -> PyTree:
     return name_axis(_join(trees, "tree_stack", stack=True), axis_name)
 
 
 def _same_structure(trees: tuple[PyTree, PyTree], treedefs: tuple[Any, Any]) -> bool:
-    try:
-        return bool(treedefs[0] == treedefs[1])
-    except (TypeError, ValueError):  # static data that `==` cannot compare, such as an array
-        return not structure_differences(*trees)
+    # `==` fails on static data such as an array, and tells equal partials apart.
+    with contextlib.suppress(TypeError, ValueError):
+        if treedefs[0] == treedefs[1]:
+            return True
+    return not structure_differences(*trees)
 
 
-@accepts_mixed_keys
 def _join(trees: list[PyTree], caller: str, stack: bool) -> PyTree:
     treedef: Any = jax.tree.structure(trees[0])
     rows = []
     for i, tree in enumerate(trees):
         leaves, other = jax.tree.flatten(tree)
         if not _same_structure((tree, trees[0]), (other, treedef)):
-            found = structure_differences(tree, trees[0])
-            detail = f"trees[{i}]{found[0].path}: {found[0].message}" if found else other
+            found = structure_differences(tree, trees[0])[0]
+            detail = f"trees[{i}]{found.path}: {found.message}"
             raise ValueError(
                 f"{caller}: trees[{i}] and trees[0] differ in structure. {detail}.\n"
                 "Give them one structure, or keep these trees in a list."
@@ -145,7 +149,7 @@ def _join(trees: list[PyTree], caller: str, stack: bool) -> PyTree:
         except Exception as error:
             add_location(error, f"{caller}: {leaf_name(trees[0], position, 'trees[0]')}")
             raise
-    return jax.tree.unflatten(treedef, joined)
+    return tie(jax.tree.unflatten(treedef, joined), find_ties(*trees))
 
 
 def _join_column(column: Sequence[Leaf], stack: bool, on_host: bool) -> Leaf:
@@ -163,8 +167,9 @@ def _why_not_joinable(leaf: Leaf, first: Leaf, stack: bool, on_host: bool) -> st
     if not (has_axes(leaf) and has_axes(first)):
         if same_static(leaf, first):
             return None
+        this, that = contrast(leaf, first)
         return (
-            f"is {short_repr(leaf)}, but trees[0] has {short_repr(first)}.\nLeaves that are not "
+            f"is {this}, but trees[0] has {that}.\nLeaves that are not "
             "arrays must be equal. To join numbers, convert them: jax.tree.map(np.asarray, tree)."
         )
     skip = 0 if stack else 1

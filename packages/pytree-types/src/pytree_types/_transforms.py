@@ -14,14 +14,15 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ._compat import einsum_with, under_staging_trace
 from ._leaves import is_array, is_key, short_repr
-from ._mixed_keys import accepts_mixed_keys
+from ._nesting import takes_trees
+from ._nnx import map_in_place
 from .typing import ShapeLike, to_shape
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-@accepts_mixed_keys
+@takes_trees
 def tree_checkpoint_name(tree: T, name: str) -> T:
     """Name every JAX array in a tree for `jax.checkpoint` policies.
 
@@ -30,9 +31,10 @@ def tree_checkpoint_name(tree: T, name: str) -> T:
         name: The name that a policy such as `save_only_these_names` refers to.
 
     Returns:
-        A tree with the same values.
+        A tree with the same values. An nnx model in it is the same object, whose variables are
+        named in place, so that its later updates are not lost.
     """
-    return jax.tree.map(lambda x: checkpoint_name(x, name) if isinstance(x, jax.Array) else x, tree)
+    return map_in_place(lambda x: checkpoint_name(x, name) if isinstance(x, jax.Array) else x, tree)
 
 
 @overload
