@@ -4,11 +4,12 @@ import dataclasses
 import datetime
 import functools
 import itertools
+import os
+import resource
 import sqlite3
 import threading
 import time
 import warnings
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -25,8 +26,6 @@ from parallel_dispatch import (
     parallel_map,
     read_checkpoint,
 )
-from parallel_dispatch._checkpoint import _database
-from parallel_dispatch._digest import digest
 from pytree_types import assert_tree_matches
 
 
@@ -36,8 +35,7 @@ def path(tmp_path):
 
 
 def saved(path):
-    with contextlib.closing(sqlite3.connect(path)) as db:
-        return {item for (item,) in db.execute("SELECT item FROM results")}
+    return {row["index"] for row in read_checkpoint(path) if row["error"] is None}
 
 
 @pytest.mark.slow
@@ -84,8 +82,12 @@ def test_fix_a_bug_and_resume_on_any_backend(path, backend):
         return x
 
     expected = [-4, -6, -12, *range(3, 40)]
-    assert parallel_map(f, backend=backend, checkpoint=path)(range(40)) == expected
-    assert list(parallel_imap(f, backend=backend, checkpoint=path)(list(range(40)))) == expected
+    options = {"backend": backend, "checkpoint": path, "on_change": "keep"}
+    with pytest.warns(StaleCheckpointWarning, match="the code of .*f"):
+        assert parallel_map(f, **options)(range(40)) == expected
+    with pytest.warns(StaleCheckpointWarning):
+        assert list(parallel_imap(f, **options)(list(range(40)))) == expected
+    assert parallel_map(f, backend=backend, checkpoint=path)(range(40)) == list(range(40))
 
 
 def add(x, y=0, key=None):
@@ -111,37 +113,35 @@ def test_another_sweep_is_refused(path, f, args, options, what):
 
 
 @pytest.mark.parametrize(
-    ("sql", "text"),
+    ("contents", "text"),
     [
-        (None, "is not a checkpoint"),
+        ("My notes.\n" * 100, "is not a checkpoint"),
         ("CREATE TABLE mine (x)", "not a checkpoint"),
-        ("PRAGMA application_id = 1346663280; PRAGMA user_version = 3", "has format 3"),
+        ("parallel-dispatch checkpoint, format 4\n", "has format 4"),
     ],
 )
-def test_other_files_are_left_alone(tmp_path, sql, text):
+def test_other_files_are_left_alone(tmp_path, contents, text):
     path = tmp_path / "file"
-    if sql is None:
-        path.write_text("My notes.\n" * 100)
+    if not contents.startswith("CREATE"):
+        path.write_text(contents)
     else:
         with contextlib.closing(sqlite3.connect(path)) as db:
-            db.executescript(sql)
+            db.executescript(contents)
     before = path.read_bytes()
     with pytest.raises(ValueError, match=text):
         parallel_map(abs, backend="serial", checkpoint=path)([1])
-    assert path.read_bytes() == before
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
 
 
-def test_a_full_disk(path, monkeypatch):
-    def small_disk(*args, connect=sqlite3.connect, **kwargs):
-        db = connect(*args, **kwargs)
-        db.execute("PRAGMA max_page_count = 20")  # SQLite then reports SQLITE_FULL
-        return db
-
+def test_a_full_disk(path):
     run = parallel_map(bytes, backend="serial", checkpoint=path)
-    with monkeypatch.context() as patch:
-        patch.setattr(sqlite3, "connect", small_disk)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
         with pytest.raises(MapError, match="disk is full") as caught:
             run([20_000] * 10)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert saved(path) == set(range(caught.value.index)) != set()
     assert caught.value.index in caught.value.results
     assert run([20_000] * 10) == [bytes(20_000)] * 10
@@ -159,25 +159,6 @@ def test_inputs_that_cannot_identify_a_sweep(path):
 @dataclasses.dataclass
 class Settings:
     tags: object
-
-
-def test_digests_tell_values_apart():
-    cycle = []
-    cycle.append(cycle)
-    scaled = lambda n: lambda x: x * n
-    values = [1, 1.0, True, "1", b"1", [1], (1,), {1}, {1: 1}, [[1]], None, 0.0, -0.0, cycle]
-    values += [np.zeros(4), np.zeros((2, 2)), np.zeros(4, int), np.ma.zeros(4), Path("1")]
-    values += [Settings(1), Settings(2), scaled(1), scaled(2), lambda x: x + 1, jnp.sin, np.sin]
-    values += [jax.random.key(0), jax.random.PRNGKey(0), np.random.default_rng(0), jax.nn.relu]
-    assert len({digest(value) for value in values}) == len(values)
-
-
-@given(st.lists(st.text() | st.integers(), unique=True))
-def test_digests_ignore_order_of_insertion_sharing_and_layout(keys):
-    one, grid = [1], np.arange(6, dtype="f4").reshape(2, 3)
-    a = Settings([dict.fromkeys(keys, one), set(keys), np.asfortranarray(grid)])
-    b = Settings([{key: [1] for key in keys[::-1]}, {*keys[::-1]}, jnp.asarray(grid)])
-    assert digest(a) == digest(b)
 
 
 def test_values_bound_beneath_a_wrapper_identify_the_sweep(tmp_path):
@@ -243,20 +224,18 @@ def filled(i):
     return np.full(150, 1000 + i)
 
 
-@pytest.mark.parametrize("damage", ["a result", "an id", "the sweep", "a page", "the end"])
+@pytest.mark.parametrize("damage", ["a result", "a size", "the sweep", "a page", "the end"])
 def test_damage_is_found_and_those_items_run_again(path, damage):
     ran = []
     run = parallel_map(lambda i: ran.append(i) or filled(i), backend="serial", checkpoint=path)
     run(range(20))
     raw = bytearray(path.read_bytes())
     place = raw.rindex(filled(7)[:10].tobytes())
-    with contextlib.closing(sqlite3.connect(path)) as db:
-        (trial_id,) = db.execute("SELECT id FROM trials WHERE position = 7").fetchone()
     match damage:
         case "a result":
             raw[place] ^= 16
-        case "an id":
-            raw[raw.index(trial_id)] ^= 1
+        case "a size":
+            raw[raw.rindex(b"record", 0, place) + 12] ^= 1
         case "the sweep":
             raw[raw.index(b"<lambda>")] ^= 1
         case "a page":
@@ -270,8 +249,8 @@ def test_damage_is_found_and_those_items_run_again(path, damage):
     assert len(ran) <= 6
     assert ran == [7] or damage != "a result"
     ran.clear()
-    run(range(20))  # repaired, so with no warning
-    assert ran == []
+    run(range(20))  # with no second warning
+    assert (ran, saved(path), list(path.parent.iterdir())) == ([], set(range(20)), [path])
 
 
 def test_no_flipped_bit_gives_a_wrong_result(path):
@@ -287,26 +266,69 @@ def test_no_flipped_bit_gives_a_wrong_result(path):
                 np.testing.assert_array_equal(run(range(8)), [filled(i) for i in range(8)])
             outcomes["repaired" if seen else "harmless"] += 1
         except (ValueError, OSError):
-            assert place < 4096  # the header and the schema, without which nothing can be read
+            assert place <= sound.index(b"\n")  # the first line
     assert outcomes["repaired"] > 20
 
 
-def test_a_result_in_parts(path, monkeypatch):
-    monkeypatch.setattr(_database, "PART_BYTES", 1000)
-    ran = []
-    run = parallel_map(lambda n: ran.append(n) or np.arange(n), backend="serial", checkpoint=path)
-    for _ in range(2):
-        assert_tree_matches(run([5, 900, 901]), [np.arange(n) for n in (5, 900, 901)])
-    with contextlib.closing(sqlite3.connect(path)) as db, db:
-        db.execute("DELETE FROM parts WHERE rowid = 3")
-    with pytest.warns(RuntimeWarning, match="was damaged"):
-        run([5, 900, 901])
-    assert ran == [5, 900, 901, 900]
+def test_a_kill_at_any_byte_loses_only_what_was_being_written(path):
+    run = parallel_map(filled, backend="serial", checkpoint=path)
+    sizes = []
+    for count in range(1, 6):
+        run(range(count))
+        sizes.append(path.stat().st_size)
+    whole = path.read_bytes()
+    for size in [0, *np.random.default_rng(0).integers(sizes[0] - 1500, len(whole), 20)]:
+        path.write_bytes(whole[:size])
+        assert saved(path) == {i for i, end in enumerate(sizes) if end <= size}
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            assert_tree_matches(run(range(5)), [filled(i) for i in range(5)])
+        assert (saved(path), list(path.parent.iterdir())) == (set(range(5)), [path])
+
+
+def test_a_reader_changes_nothing_even_without_locks(path, monkeypatch):
+    def look():
+        return [(x, x.read_bytes(), x.stat().st_mtime_ns) for x in path.parent.iterdir()]
+
+    def refuse(*args):
+        raise OSError("No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    for count, _ in enumerate(parallel_imap(abs, backend="serial", checkpoint=path)(range(5)), 1):
+        before = look()
+        assert (len(read_checkpoint(path)), look()) == (count, before)
+
+
+def test_a_finished_checkpoint_needs_no_right_to_write(path, monkeypatch):
+    run = parallel_map(abs, backend="serial", checkpoint=path)
+    run([-1, -2])
+    monkeypatch.chdir(path.parent)
+    path.chmod(0o444)
+    path.parent.chmod(0o555)
+
+    def read_only(name, flags, *rest, real=os.open):  # for root, whom the modes do not stop
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            raise PermissionError(name)
+        return real(name, flags, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", read_only)
+        assert (saved(path), run([-2, -1])) == ({0, 1}, [2, 1])
+        with pytest.raises(OSError, match="Cannot open checkpoint"):
+            run([-3])
+    path.parent.chmod(0o755)
+
+
+def test_two_sweeps_share_a_file(path):
+    def sweep(start):
+        return parallel_map(filled, backend="serial", checkpoint=path)(range(start, start + 100))
+
+    parallel_map(sweep, workers=2)([0, 100])
+    assert sorted(row["result"][0] for row in read_checkpoint(path)) == list(range(1000, 1200))
 
 
 @pytest.mark.slow
 @pytest.mark.one_version
-def test_a_result_beyond_sqlites_limit(path):
+def test_a_result_of_over_a_gigabyte(path):
     def huge(i):
         ran.append(i)
         out = np.zeros(1_050_000_000, np.uint8)
@@ -320,56 +342,8 @@ def test_a_result_beyond_sqlites_limit(path):
     path.unlink()
 
 
-RATE = 1
-
-
-def reads_a_global(x):
-    return x * RATE
-
-
 class Model(eqx.Module):
     w: jax.Array
-
-
-def with_default(n):
-    return lambda x, power=n: x**power
-
-
-@pytest.mark.parametrize(
-    ("make", "text"),
-    [
-        (lambda lr: lambda x: x * lr, r"lr in .* was 1 and is now 2"),
-        (lambda lr: jax.jit(jax.vmap(lambda x: x * lr)), "lr in"),
-        (lambda lr: eqx.filter_jit(lambda x: x * lr), "lr in"),
-        (lambda n: (lambda name: lambda x: name)("ab"[n - 1]), "name in .* was 'a' and is now 'b'"),
-        (lambda n: (lambda w: lambda x: w[0])(np.full(3, n)), "w in .* has other contents"),
-        (lambda n: (lambda c: lambda x: c["lr"])({"lr": n, "f": abs}), r"c\['lr'\] in"),
-        (lambda n: (lambda c: lambda x: c.tags)(Settings([1] * n)), r"c\.tags in"),
-        (lambda n: (lambda m: lambda x: m.w)(Model(jnp.ones(2) * n)), r"m\.w in"),
-        (with_default, "power in"),
-        (lambda n: globals().update(RATE=n) or (lambda x: reads_a_global(x)), "RATE in"),
-    ],
-)
-def test_a_changed_captured_value_is_named(path, make, text):
-    def sweep(n):
-        return parallel_map(make(n), backend="serial", checkpoint=path)([np.ones(2, "f4")])
-
-    first = sweep(1)
-    sweep(1)  # an equal value gives no warning
-    with pytest.warns(StaleCheckpointWarning, match=text) as seen:
-        assert_tree_matches(sweep(2), first)
-    assert seen[0].filename == __file__
-
-
-def test_results_saved_under_a_value_stay_stale_when_it_is_changed_back(path):
-    def sweep(lr, items):
-        return parallel_map(lambda x: x * lr, backend="serial", checkpoint=path)(items)
-
-    sweep(1, [1])
-    with pytest.warns(StaleCheckpointWarning, match="was 1 and is now 5"):
-        sweep(5, [1, 2])
-    with pytest.warns(StaleCheckpointWarning, match="was 5 and is now 1"):
-        assert sweep(1, [1, 2]) == [1, 10]
 
 
 def test_rows_can_be_read_while_the_sweep_runs(path):
@@ -426,6 +400,7 @@ def test_reading_what_is_no_checkpoint(tmp_path):
     assert [x.name for x in tmp_path.iterdir()] == ["notes"]
 
 
+@pytest.mark.filterwarnings("ignore::parallel_dispatch.StaleCheckpointWarning")
 def test_results_of_every_kind_resume_as_they_were(path):
     grid = np.arange(6.0).reshape(2, 3)
     frozen = np.broadcast_to(np.float32(1), (2, 2))
@@ -436,8 +411,8 @@ def test_results_of_every_kind_resume_as_they_were(path):
         eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0), activation=jax.nn.gelu, final_activation=abs)
     ]
     for function in (values.__getitem__, [None].__getitem__):  # the second must not run
-        out = parallel_map(lambda i, f=function: f(i), backend="serial", checkpoint=path)(
-            range(len(values))
-        )
+        out = parallel_map(
+            lambda i, f=function: f(i), backend="serial", checkpoint=path, on_change="keep"
+        )(range(len(values)))
         assert_tree_matches(out, values)
     assert out[0].flags.writeable

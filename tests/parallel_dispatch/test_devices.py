@@ -81,6 +81,16 @@ def test_new_values_are_never_stale():
     assert [on_devices(identity)([0], y)[0].dtype.kind for y in (1, 1.0, True)] == ["i", "f", "b"]
 
 
+def test_changes_in_place_compile_again_but_a_count_of_traces_does_not():
+    config, table, traces = {"scale": 1}, np.zeros(1, "i4"), []
+    run = on_devices(lambda x: traces.append(1) or x * config["scale"] + table[0])
+    assert (run([1]), run([1]), run([1]), len(traces)) == ([1], [1], [1], 1)
+    config["scale"] = 10
+    assert run([1]) == [10]
+    table[0] = 5
+    assert run([1]) == [15]
+
+
 @pytest.mark.parametrize("backend", ["devices", "threads", "processes"])
 def test_sharded_input_under_the_callers_mesh(need_devices, backend):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=need_devices(2))

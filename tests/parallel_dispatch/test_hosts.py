@@ -105,8 +105,11 @@ def check_errors(folder):
     ran = []
     assert sweep(2, [1, 2]) == [2, 4]
     with pytest.warns(StaleCheckpointWarning, match="scale"):
-        assert sweep(3, [5, 2, 1]) == [15, 4, 2]
+        assert sweep(3, [5, 2, 1], on_change="keep") == [15, 4, 2]
     assert sorted(itertools.chain(*ms.all_gather(ran))) == [1, 2, 5]
+    assert sweep(3, [5, 2, 1]) == [15, 6, 3]
+    pairs = parallel_imap(abs, backend="hosts", ordered=False)(range(0, -20, -1))
+    assert dict(pairs) == {i: i for i in range(20)}
     with pytest.raises(ValueError, match="another sweep"):
         sweep(2, [1], checkpoint_version=2)
 

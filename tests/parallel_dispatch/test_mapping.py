@@ -139,6 +139,40 @@ def test_imap_yields_all_before_an_error(backend):
         assert seen == [12 // x for x in range(1, 50)]
 
 
+@everywhere
+def test_unordered_pairs_are_the_loops_results(backend):
+    pairs = parallel_imap(lambda x: 3 * x, backend=backend, ordered=False)(iter(range(300)))
+    assert sorted((i, int(x)) for i, x in pairs) == [(i, 3 * i) for i in range(300)]
+
+
+@pytest.mark.parametrize("backend", ["threads", "processes", "hosts"])
+def test_unordered_results_do_not_wait_for_a_slow_item(backend, tmp_path, until):
+    def trial(i):
+        if i == 0:
+            until((tmp_path / "go").exists)
+        return -i
+
+    pairs = parallel_imap(trial, backend=backend, workers=2, ordered=False)(range(100))
+    assert sorted(itertools.islice(pairs, 99)) == [(i, -i) for i in range(1, 100)]
+    (tmp_path / "go").touch()
+    assert list(pairs) == [(0, 0)]
+
+
+@in_python
+def test_unordered_failures(backend):
+    seen = {}
+    with pytest.raises(MapError, match="Item 2 raised"):
+        seen.update(parallel_imap(invert, backend=backend, ordered=False)([1, 2, 0, 3]))
+    assert seen in ({0: 12, 1: 6}, {0: 12, 1: 6, 3: 4})
+    run = parallel_imap(invert, backend=backend, ordered=False, on_error="return")
+    assert dict(run([1, 0]))[1].index == 1
+
+
+def test_unordered_items_from_a_source_that_refills_them():
+    pairs = parallel_imap(first_value, backend="threads", workers=2, ordered=False)
+    assert dict(pairs(refilling("array", 200))) == {i: i for i in range(200)}
+
+
 def test_slow_items_after_many_fast_ones_are_spread():
     def f(i):
         time.sleep(0.1 if 3000 <= i < 3008 else 0)
@@ -168,8 +202,6 @@ def test_warnings():
     (warning,) = seen
     assert "argument 1 ('weights')" in str(warning.message)
     assert warning.filename == __file__
-    with pytest.warns(UserWarning, match="key="):
-        run([1, 2], weights={"rng": np.random.default_rng(0)})
 
 
 @pytest.mark.parametrize(
@@ -192,6 +224,7 @@ def test_warnings():
         ({"backend": "threads", "platform": "cpu"}, (), "without device_per_worker"),
         ({"backend": "ray", "start_timeout": 0}, (), "start_timeout must be"),
         ({"backend": "hosts", "timeout": 1}, (), "cannot honour timeout=1"),
+        ({"on_change": "ignore"}, (), "on_change must be .* got 'ignore'"),
         ({"checkpoint_version": 2}, (), "no checkpoint"),
     ],
 )

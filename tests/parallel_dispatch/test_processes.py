@@ -125,8 +125,8 @@ def test_every_kind_of_assignment_to_a_module_arrives_and_is_undone(tmp_path, mo
             patch.setattr(module, "act", abs)
             assert look([-5]) == [(2, 3, 4, 5, "model", 1)]
             patch.setattr(module, "act", lambda x: 2 * x)
-            assert look([-5]) == [(2, 3, 4, -10, "model", 2)]
-        assert look([-5]) == [(1, 1, 1, -5, "model", 3)]
+            assert look([-5]) == [(2, 3, 4, -10, "model", 1)]
+        assert look([-5]) == [(1, 1, 1, -5, "model", 1)]
     finally:
         del sys.modules["sweep_state"]
 
@@ -136,13 +136,6 @@ def test_workers_do_not_share_numpys_global_draws():
     shutdown()
     draws = parallel_map(lambda _: (os.getpid(), np.random.rand()), workers=2)(range(2))
     assert all(len(set(column)) == 2 for column in zip(*draws, strict=True))
-
-
-def test_a_generator_that_the_function_holds_gets_a_warning():
-    rng = np.random.default_rng(0)
-    for f in (lambda _: rng.random(), functools.partial(lambda _, g: g.random(), g=rng)):
-        with pytest.warns(UserWarning, match="random generator.*key="):
-            parallel_map(f)([0])
 
 
 def test_numpys_error_settings_follow_the_caller():

@@ -1,24 +1,28 @@
-"""parallel-dispatch against joblib, the serial loop and a hand-written `shard_map`."""
+"""parallel-dispatch against joblib, the standard executors, the serial loop and a hand-written `shard_map`."""
 
 import collections
+import concurrent.futures
 import functools
 import itertools
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import joblib
+import loky
 import multihost_sync
 import numpy as np
 import psutil
 from harness import Row, main, race
 from jax.sharding import Mesh, PartitionSpec
-from parallel_dispatch import parallel_imap, parallel_map, shutdown
+from parallel_dispatch import Executor, parallel_imap, parallel_map, shutdown
 
 WORKERS = 2
 
@@ -43,6 +47,67 @@ def compare(runners, *args, rounds=3):
 def trivial():
     t = compare([ours, peer], abs, range(100_000))
     yield Row("100,000 trivial items", t["ours"], "joblib", t["peer"], at_least=5)
+
+
+def executor():
+    def submit_all(pool, count):
+        return [future.result() for future in [pool.submit(abs, i) for i in range(count)]]
+
+    def one_by_one(pool, count):
+        return [pool.submit(abs, i).result() for i in range(count)]
+
+    spawn = multiprocessing.get_context("spawn")  # JAX has threads, so a fork is not safe
+    with (
+        Executor(WORKERS) as mine,
+        concurrent.futures.ProcessPoolExecutor(WORKERS, spawn) as standard,
+        loky.ProcessPoolExecutor(WORKERS) as lokys,
+    ):
+        pools = {"ours": mine, "ProcessPoolExecutor": standard, "loky": lokys}
+        for work, run, count, target in (
+            ("`submit` of 20,000 trivial items", submit_all, 20_000, 2),
+            ("`submit` of 500 trivial items", submit_all, 500, 2),
+            ("200 of them, each waited for", one_by_one, 200, None),
+        ):
+            t = race({k: functools.partial(run, x, count) for k, x in pools.items()}, rounds=3)
+            for name in list(pools)[1:]:
+                yield Row(work, t["ours"], name, t[name], at_least=target)
+
+
+def checkpoint():
+    import pandas
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths = (f"{folder}/{i}.db" for i in itertools.count())
+
+        def saving(f, items):
+            return parallel_map(f, workers=WORKERS, checkpoint=next(paths))(items)
+
+        for work, f, items, target in (
+            ("5,000 trivial items", abs, range(5000), 3),
+            ("100,000 trivial items", abs, range(100_000), None),
+            ("5,000 small dicts", len, [{"lr": i, "depth": 2} for i in range(5000)], None),
+        ):
+            t = compare([saving, ours], f, items, rounds=7)
+            yield Row(f"{work} with a checkpoint", t["saving"], "none", t["ours"], at_most=target)
+
+        data = np.random.default_rng(0).random((2_500_000, 10))
+        for work, make in (
+            ("a NumPy array", lambda: data),
+            ("a JAX array", lambda: jnp.asarray(data.view("f4")).block_until_ready()),
+            ("a data frame", lambda: pandas.DataFrame(data)),
+            ("2,000 arrays", lambda: dict(enumerate(np.split(data, 2000)))),
+            ("a list of floats", lambda: data.ravel()[:6_250_000].tolist()),
+        ):
+            path, times = next(paths), []
+            for _ in range(4):  # the first saves, and the others resume
+                held = make()
+                f = lambda i, held=held: len(held)
+                start = time.perf_counter()
+                parallel_map(f, workers=WORKERS, checkpoint=path)(range(8))
+                times.append(time.perf_counter() - start)
+            yield Row(
+                f"resuming with 200 MB captured: {work}", statistics.median(times[1:]), under=1
+            )
 
 
 def arrays():
@@ -220,4 +285,17 @@ def lazy():
 
 
 if __name__ == "__main__":
-    main(trivial, arrays, hosts, closure, importable, cold, shared, skewed, devices, lazy)
+    main(
+        trivial,
+        executor,
+        checkpoint,
+        arrays,
+        hosts,
+        closure,
+        importable,
+        cold,
+        shared,
+        skewed,
+        devices,
+        lazy,
+    )

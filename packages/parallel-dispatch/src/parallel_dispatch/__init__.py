@@ -2,11 +2,13 @@
 
 from ._checkpoint import read_checkpoint
 from ._errors import MapError, StaleCheckpointWarning
+from ._executor import Executor
 from ._map import parallel_imap, parallel_map, shutdown
 
 __all__ = [
     "parallel_map",
     "parallel_imap",
+    "Executor",
     "read_checkpoint",
     "shutdown",
     "MapError",

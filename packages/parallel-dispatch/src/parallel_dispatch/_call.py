@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import random
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -26,18 +25,17 @@ from ._arrays import (
     rows_of,
     stack,
 )
-from ._captured import captured
 from ._errors import MapError
 from ._options import Options
+from ._reach import Guarded, generators_in
 from ._run import Item, Shared, bind
 from ._snapshots import CopyPolicy, is_passive, protected, read_ahead
-
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_USE_KEY = "Pass key=jax.random.key(seed) to the map for a key an item, or map over rng.spawn(n)."
 
 
 class Call:
     """`f(*args, **kwargs)`, split into the arguments that are mapped and those that are shared."""
+
+    is_live = False  # whether the caller runs on meanwhile, and may change what later items reach
 
     def __init__(
         self,
@@ -106,22 +104,35 @@ class Call:
         pairs = enumerate(zip(self.mapped, self.by_axis, strict=True))
         return [i for i, (x, by_axis) in pairs if not (by_axis or is_passive(x))]
 
+    @property
+    def may_share_generators(self) -> bool:
+        """Whether every item runs here and in order, and so draws what it would in the loop."""
+        options = self.options
+        is_one_thread = options.backend == "threads" and options.workers == 1
+        return (options.backend == "serial" or is_one_thread) and options.checkpoint is None
+
+    @functools.cached_property
+    def own_generators(self) -> tuple[int | str, ...] | None:
+        """The arguments whose random generators an item may draw from. None if it need not be asked."""
+        if self.may_share_generators:
+            return None
+        for items in self.mapped:
+            if type(items) not in (list, tuple) or len(items) < 2:
+                continue
+            if generators_in(items[0]).keys() & generators_in(items[-1]).keys():
+                return ()
+        return self.argnums if generators_in([self.f, self.shared]) else None
+
+    def guarded(self) -> Callable[..., Any]:
+        """The function, made to raise if it draws from a random generator that items share."""
+        return self.f if self.own_generators is None else Guarded(self.f, self.own_generators)
+
     def likely_mistakes(self) -> Iterator[str]:
         """Warnings about shared arguments."""
         matching = []
         for position, value in self.unmapped():
             if is_array(value) and value.shape[:1] == (self.length,) != (1,):
                 matching.append(self.name(position))
-            if any(isinstance(leaf, _GENERATORS) for leaf in leaves_of(value)):
-                yield (
-                    f"The unmapped {self.name(position)} holds a random generator, so items may "
-                    f"get the same draws. {_USE_KEY}"
-                )
-        if self.options.backend in ("processes", "ray") and _uses_generator(self.f):
-            yield (
-                "The function uses a random generator from outside it. Each worker gets a copy, so "
-                f"items may get the same draws. {_USE_KEY}"
-            )
         if matching:
             yield (
                 f"The leading axis of {' and '.join(matching)} has the mapped length, "
@@ -219,13 +230,6 @@ class Call:
         except Exception:  # f is not traceable, so nothing tells what it would return
             return np.empty(0)
         return jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), shapes)
-
-
-def _uses_generator(f: Callable[..., Any]) -> bool:
-    values = [variable.value for variable in captured([f])]
-    if isinstance(f, functools.partial):
-        values += [*f.args, *f.keywords.values()]
-    return any(isinstance(value, _GENERATORS) for value in values)
 
 
 def _positions(options: Options, count: int) -> tuple[int, ...]:

@@ -1,13 +1,14 @@
-"""Every use of an interface that JAX, Ray or multiprocess does not promise to keep."""
+"""Every use of an interface that Python, JAX, Ray or multiprocess does not promise to keep."""
 
 from __future__ import annotations
 
 import contextlib
+import dis
 import importlib
 import os
 import signal
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -19,6 +20,19 @@ def weakly_typed(value: np.ndarray) -> jax.Array:
     from jax._src.lax import lax
 
     return lax._convert_element_type(jax.device_put(value), value.dtype, weak_type=True)
+
+
+def exception_handlers(code: types.CodeType) -> list[tuple[int, int, int]]:
+    """The offsets at which each protected stretch of code starts and ends, and of its handler."""
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    return [(entry.start, entry.end, entry.target) for entry in entries]
+
+
+def config_key() -> Hashable:
+    """Changes with this thread's JAX options, and takes far less time than reading them all."""
+    from jax._src import config
+
+    return config.trace_context()
 
 
 def jax_has_started() -> bool:

@@ -38,13 +38,16 @@ class MapError(RuntimeError):
 
 
 class StaleCheckpointWarning(UserWarning):
-    """A value that the function captured has changed since a checkpoint's results were saved.
+    """With `on_change="keep"`, results are used that were saved under other code or values.
 
-    The message names the value. The saved results are still used, so choose a new file if they no
-    longer hold. To refuse them, use `warnings.simplefilter("error", StaleCheckpointWarning)`.
+    The message names what has changed.
     """
 
     __module__ = "parallel_dispatch"
+
+
+class SharedStateError(ValueError):
+    """Items cannot share some state as they do in the loop. It is no one item's failure."""
 
 
 @dataclasses.dataclass(frozen=True)

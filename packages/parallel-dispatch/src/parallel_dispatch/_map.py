@@ -41,6 +41,7 @@ def parallel_map(
     on_error: Literal["raise", "return"] = "raise",
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_version: object = None,
+    on_change: Literal["rerun", "keep", "raise"] = "rerun",
     progress: bool | None = None,
     gpu_per_worker: bool = False,
     device_per_worker: bool = False,
@@ -71,6 +72,9 @@ def parallel_map(
         checkpoint: a file in which results are saved as they finish. A later call with the same
             function and shared arguments runs only the items that the file lacks.
         checkpoint_version: any value. A checkpoint that was saved under another is refused.
+        on_change: what to do with results that were saved under other code or captured values.
+            `"rerun"` runs their items again, `"keep"` uses them with a `StaleCheckpointWarning`,
+            and `"raise"` is a `ValueError`. They stay in the file in each case.
         progress: whether to show a bar. By default, on long runs in a terminal or a notebook.
         gpu_per_worker: gives each process or Ray actor one GPU. Otherwise they use the CPU.
         device_per_worker: on `"threads"` and `"hosts"`, gives each worker one local device as its
@@ -88,7 +92,8 @@ def parallel_map(
 
     Raises:
         ValueError: an option is invalid, or the backend cannot honour it. From the returned
-            function: the mapped lengths differ, or the checkpoint holds another sweep.
+            function: the mapped lengths differ, the checkpoint holds another sweep, or the items
+            share state that workers cannot, such as one random generator.
         TypeError: `f` is not callable. From the returned function: an argument cannot be mapped
             over or sent to the workers.
         MapError: from the returned function, when an item fails.
@@ -99,7 +104,7 @@ def parallel_map(
 
 
 def parallel_imap(
-    f: Callable[..., Any], **options: Any
+    f: Callable[..., Any], *, ordered: bool = True, **options: Any
 ) -> Callable[..., Generator[Any, None, None]]:
     """Make a lazy `parallel_map`, which reads items and yields results as it goes.
 
@@ -109,10 +114,11 @@ def parallel_imap(
 
     Args:
         f: the function of one item.
+        ordered: if false, the iterator yields `(index, result)` pairs as the items finish.
         **options: those of `parallel_map`.
 
     Returns:
-        A function of `f`'s arguments that gives an iterator over the results, in order. It reads a
+        A function of `f`'s arguments that gives an iterator over the results. It reads a
         bounded distance ahead, so the input may be endless. Closing the iterator, or dropping it,
         stops the work.
 
@@ -120,9 +126,7 @@ def parallel_imap(
         ValueError, TypeError: as for `parallel_map`.
         MapError: from the iterator, once it has yielded the results before the failed item.
     """
-    if unknown := options.keys() - Options.__dataclass_fields__.keys():
-        raise TypeError(f"parallel_imap() got an unexpected keyword argument {min(unknown)!r}")
-    return _mapped(f, Options(**options), lazy=True)
+    return _mapped(f, Options.of({**options, "ordered": ordered}, "parallel_imap"), lazy=True)
 
 
 def shutdown() -> None:
@@ -137,7 +141,7 @@ def shutdown() -> None:
 def _mapped(f: Callable[..., Any], options: Options, lazy: bool) -> Callable[..., Any]:
     if not callable(f):
         raise TypeError(f"f must be callable, got {f!r}. Write parallel_map(f)(items).")
-    chosen = _backend_for(options)
+    chosen = backend_for(options)
     warned = set()
 
     @functools.wraps(f, updated=())
@@ -151,24 +155,24 @@ def _mapped(f: Callable[..., Any], options: Options, lazy: bool) -> Callable[...
                 warned.add(message)
         batches = run_on_hosts(call) if backend is Hosts else Scheduler(call, backend).run()
         if lazy:
-            return _one_by_one(batches)
+            return _one_by_one(batches, options.ordered)
         if call.length == 0 and backend is not Hosts:
             return call.collect([])
         if (whole := backend.run_whole(call)) is not NotImplemented:
             return whole
         (results,) = batches
-        return call.collect(results)
+        return call.collect(list(results.values()))
 
     return mapped
 
 
-def _one_by_one(batches: Batches) -> Generator[Any, None, None]:
+def _one_by_one(batches: Batches, ordered: bool) -> Generator[Any, None, None]:
     with contextlib.closing(batches):
         for batch in batches:
-            yield from batch
+            yield from batch.values() if ordered else batch.items()
 
 
-def _backend_for(options: Options) -> type[Backend]:
+def backend_for(options: Options) -> type[Backend]:
     backend = BACKENDS.get(options.backend) if isinstance(options.backend, str) else None
     if backend is None:
         raise ValueError(f"backend must be one of {list(BACKENDS)}, got {options.backend!r}.")

@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,6 +26,7 @@ class Options:
     on_error: str = "raise"
     checkpoint: str | os.PathLike[str] | None = None
     checkpoint_version: object = None
+    on_change: str = "rerun"
     progress: bool | None = None
     gpu_per_worker: bool = False
     device_per_worker: bool = False
@@ -32,6 +34,7 @@ class Options:
     start_timeout: float | None = None
     platform: str | None = None
     vectorize: bool | int = False
+    ordered: bool = True  # only `parallel_imap` has it
 
     def __post_init__(self) -> None:
         argnums, resources = self.argnums, self.resources
@@ -63,6 +66,11 @@ class Options:
                 self.checkpoint_version is None or self.checkpoint is not None,
                 "None when there is no checkpoint",
             ),
+            "on_change": (
+                self.on_change in ("rerun", "keep", "raise"),
+                '"rerun", "keep" or "raise"',
+            ),
+            "ordered": (self.ordered in (True, False), "True or False"),
             "progress": (self.progress in (None, True, False), "True, False or None"),
             "gpu_per_worker": (self.gpu_per_worker in (True, False), "True or False"),
             "device_per_worker": (self.device_per_worker in (True, False), "True or False"),
@@ -85,6 +93,13 @@ class Options:
         for name, (valid, expected) in rules.items():
             if not valid:
                 raise ValueError(f"{name} must be {expected}, got {getattr(self, name)!r}.")
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], caller: str) -> Options:
+        """The options from a `**options`, with Python's own error for a name that is not one."""
+        if unknown := given.keys() - cls.__dataclass_fields__.keys():
+            raise TypeError(f"{caller}() got an unexpected keyword argument {min(unknown)!r}")
+        return cls(**given)
 
     @property
     def argnums(self) -> tuple[int, ...]:

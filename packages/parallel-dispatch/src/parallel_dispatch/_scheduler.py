@@ -14,18 +14,18 @@ from typing import Any
 from ._backends import Backend, Died, Finished, Started
 from ._call import Call
 from ._checkpoint import Checkpoint, SaveError
-from ._errors import Failure
+from ._errors import Failure, SharedStateError
 from ._progress import progress_bar
 from ._reuse import Rounds
 from ._run import CHUNK_SECONDS, Item
 
 _TICK = 0.2  # the longest wait, so that the progress bar's clock moves
 
-Batches = Generator[list[Any], None, None]
+Batches = Generator[dict[int, Any], None, None]  # of results by index
 
 
 @dataclasses.dataclass
-class _Chunk:
+class Chunk:
     indices: Sequence[int]
     items: list[Item]
     overhead: float = 0.0  # seconds spent reading and sending it
@@ -45,7 +45,7 @@ class Scheduler:
         self.read = 0  # items taken from the source
         self.delivered = 0  # results given to the caller
         self.returned: dict[int, Item] = {}  # items to send again, by index
-        self.running: dict[int, _Chunk] = {}  # by slot
+        self.running: dict[int, Chunk] = {}  # by slot
         self.done: dict[int, Any] = {}  # results not yet delivered, by index
         self.failure: tuple[int, Failure] | None = None  # the earliest, if it ends the map
         self.suspects: set[int] = set()  # items that run alone, so that a death has one cause
@@ -53,12 +53,12 @@ class Scheduler:
         self.size = 1  # how many items take about CHUNK_SECONDS
 
     def run(self) -> Batches:
-        """The results in order: in batches if the call is lazy, and otherwise in one."""
+        """The results: in batches if the call is lazy, and otherwise in one."""
         with contextlib.ExitStack() as stack:
             self.backend = stack.enter_context(contextlib.closing(self.make_backend(self.call)))
             if self.options.checkpoint is not None:
-                checkpoint = Checkpoint(self.call, self.backend.warn)
-                self.checkpoint = stack.enter_context(contextlib.closing(checkpoint))
+                self.checkpoint = self.checkpoint or Checkpoint(self.call, self.backend.warn)
+                stack.callback(self.checkpoint.close)
             self.source = self.call.items()
             if columns := self.call.lent_columns():
                 self.rounds = Rounds(self.source, columns, self.backend.slots)
@@ -69,6 +69,8 @@ class Scheduler:
                 if may_read_ahead or not self._can_yield():
                     self._fill()
                 if self._can_yield():
+                    if self.checkpoint:
+                        self.checkpoint.stop_watching()
                     yield self._take_ready()
                 elif self._is_waiting():
                     self._wait()
@@ -82,11 +84,16 @@ class Scheduler:
         yield self._take_ready()
 
     def _can_yield(self) -> bool:
+        if not self.options.ordered:
+            return bool(self.done)
         return self.call.lazy and self.delivered in self.done
 
-    def _take_ready(self) -> list[Any]:
-        ready = itertools.takewhile(self.done.__contains__, itertools.count(self.delivered))
-        batch = list(map(self.done.pop, ready))
+    def _take_ready(self) -> dict[int, Any]:
+        if self.options.ordered:
+            ready = itertools.takewhile(self.done.__contains__, itertools.count(self.delivered))
+            batch = {index: self.done.pop(index) for index in ready}
+        else:
+            batch, self.done = self.done, {}
         self.delivered += len(batch)
         return batch
 
@@ -118,21 +125,23 @@ class Scheduler:
         if self.options.timeout is not None:
             return 1
         size = min(self.size, self._window() / (2 * self.backend.slots))
-        if self.call.length is not None:  # smaller towards the end, so that workers end together
-            left = self.call.length - self.read + len(self.returned)
-            size = min(size, left / (2 * self.backend.slots))
+        # Smaller towards the end, so that workers end together.
+        size = min(size, (self._unread() + len(self.returned)) / (2 * self.backend.slots))
         return max(int(size), self.backend.min_chunk)
 
-    def _resend(self) -> _Chunk | None:
+    def _unread(self) -> float:
+        return math.inf if self.call.length is None else self.call.length - self.read
+
+    def _resend(self) -> Chunk | None:
         """A chunk of the items that a worker handed back or lost."""
         end = self.failure[0] if self.failure else math.inf
         indices = sorted(index for index in self.returned if index < end)[: self._chunk_size()]
         if not indices:
             return None
         indices = [*itertools.takewhile(lambda i: i not in self.suspects, indices)] or indices[:1]
-        return _Chunk(indices, [self.returned.pop(index) for index in indices])
+        return Chunk(indices, [self.returned.pop(index) for index in indices])
 
-    def _read(self) -> _Chunk | None:
+    def _read(self) -> Chunk | None:
         """A chunk of new items, leaving out those that the checkpoint has."""
         while not (self.exhausted or self.failure):
             size = self._chunk_size()
@@ -148,7 +157,7 @@ class Scheduler:
                 indices = [index for index in indices if index not in saved]
                 items = [items[index - start] for index in indices]
             if items:
-                return _Chunk(indices, items)
+                return Chunk(indices, items)
         return None
 
     def _next_items(self, size: int) -> list[Item]:
@@ -168,14 +177,18 @@ class Scheduler:
 
     def _first_in_use(self) -> int:
         """The index of the first item that the plain loop would not yet be done with."""
-        if self.call.lazy:  # its result may be a view of it, which the caller has yet to read
-            return self.delivered
-        return min([self.read, *self.returned, *(x.indices[0] for x in self.running.values())])
+        in_use = [self.read, *self.returned, *(x.indices[0] for x in self.running.values())]
+        if self.call.lazy:  # a result may be a view of its item, which the caller has yet to read
+            in_use += self.done
+        return min(in_use)
+
+    def _longest_wait(self) -> float:
+        return _TICK
 
     def _wait(self) -> None:
         deadline = min(chunk.deadline for chunk in self.running.values())
         before = time.monotonic()
-        for event in self.backend.wait(max(0.0, min(_TICK, deadline - before))):
+        for event in self.backend.wait(max(0.0, min(self._longest_wait(), deadline - before))):
             match event:
                 case Started(slot) if self.options.timeout is not None:
                     self.running[slot].deadline = time.monotonic() + self.options.timeout
@@ -193,14 +206,14 @@ class Scheduler:
                 self._record(chunk.indices, [failure], [self.options.timeout])
         self._advance(0)
 
-    def _finished(self, chunk: _Chunk, event: Finished) -> None:
+    def _finished(self, chunk: Chunk, event: Finished) -> None:
         count = len(event.values)
         self.returned.update(zip(chunk.indices[count:], chunk.items[count:], strict=True))
         fitting = int(count * CHUNK_SECONDS / max(event.seconds + chunk.overhead, 1e-9))
         self.size = max(1, min(fitting, 4 * count, self.backend.max_chunk))
         self._record(chunk.indices[:count], event.values, event.durations)
 
-    def _died(self, chunk: _Chunk, reason: str, culprit: int | None) -> None:
+    def _died(self, chunk: Chunk, reason: str, culprit: int | None) -> None:
         self.returned.update(zip(chunk.indices, chunk.items, strict=True))
         if len(chunk.indices) == 1:
             culprit = chunk.indices[0]
@@ -226,11 +239,7 @@ class Scheduler:
         results = dict(zip(indices, values, strict=True))
         if Failure in set(map(type, values)):
             for index in [index for index, value in results.items() if type(value) is Failure]:
-                failure = results.pop(index)
-                if self.options.on_error == "return":
-                    results[index] = failure.as_error(index)
-                elif self.failure is None or index < self.failure[0]:
-                    self.failure = index, failure
+                self._failed(index, results.pop(index))
         self.done.update(results)
         if self.checkpoint:
             try:
@@ -239,6 +248,14 @@ class Scheduler:
                 failure = Failure(error.__cause__ or error, str(error))
                 raise failure.as_error(error.index, self.done) from failure.error
         self._advance(len(values))
+
+    def _failed(self, index: int, failure: Failure) -> None:
+        if isinstance(failure.error, SharedStateError):
+            raise failure.error
+        if self.options.on_error == "return":
+            self.done[index] = failure.as_error(index)
+        elif self.failure is None or index < self.failure[0]:
+            self.failure = index, failure
 
     def _advance(self, count: int) -> None:
         self.bar(count)

@@ -32,18 +32,19 @@ _COLLECTIONS += ({}.keys(), {}.values(), {}.items())
 # Iterating over these runs none of the user's code, so nothing can change an earlier item.
 _PASSIVE = frozenset(type(x) for c in _COLLECTIONS for x in (c, iter(c))) | {itertools.repeat}
 _READ_AHEAD_BYTES = 64 << 20  # of snapshots
+_SMALL_BYTES = 1 << 16
 
 
 class Snapshot:
     """An item, and a record of its state from which a copy can be made."""
 
-    def __init__(self, item: object) -> None:
+    def __init__(self, item: object, file: io.BytesIO | None = None) -> None:
         self.item = item
-        self._state, self._kept = _record(item)
+        self._state, self._kept = _record(item, file or io.BytesIO())
         self.size = len(self._state)
 
     def has_changed(self) -> bool:
-        state, kept = _record(self.item)
+        state, kept = _record(self.item, io.BytesIO())
         return state != self._state or list(map(id, kept)) != list(map(id, self._kept))
 
     def copy(self) -> Any:
@@ -105,13 +106,28 @@ def protected(source: Iterable[Any], policy: CopyPolicy) -> Iterator[Any]:
     yield from map(_copy, source) if policy == "always" and not is_passive(source) else source
 
 
+def copy_if_small(item: object) -> Any:
+    return Snapshot(item, SmallFile(_SMALL_BYTES)).copy()
+
+
+class SmallFile(io.BytesIO):
+    """Stops the pickling of a large value early."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._limit:
+            raise OverflowError
+        return super().write(data)
+
+
 def _copy(item: object) -> Any:
     return item if is_immutable(item) else Snapshot(item).copy()
 
 
-def _record(item: object) -> tuple[bytes, list[object]]:
+def _record(item: object, file: io.BytesIO) -> tuple[bytes, list[object]]:
     """A pickle of the item, and the objects in it that the pickle only refers to."""
-    file = io.BytesIO()
     recorder = _Recorder(file)
     try:
         recorder.dump(item)

@@ -14,7 +14,8 @@ from pytree_types import Static, is_staging, tree_pad, tree_unstack
 
 from .._arrays import Array, PyTree, is_array, is_key, on_one_device, on_this_host, stack
 from .._call import Call
-from .._captured import captured
+from .._errors import SharedStateError
+from .._reach import Contents, Walk, Watch, generators_in
 from .._run import Item
 from ._base import Backend, Event, Finished, refuse_tracers
 from ._hardware import local_devices
@@ -145,13 +146,26 @@ class _ByIdentity:
     value: object = dataclasses.field(compare=False)
 
 
-def _version(value: object) -> Hashable:
-    """What stands for a captured variable in the cache key, so that assigning to it retraces."""
-    if isinstance(value, (bool, int, float, complex, str, np.generic)):
-        return value
-    if isinstance(value, tuple):
-        return tuple(map(_version, value))
-    return _ByIdentity(id(value), value)
+class _Capture(Walk):
+    """Reads what a trace would take in as constants, so that a change compiles the program again."""
+
+    def take_apart(self, value: Any) -> Contents:
+        if isinstance(value, jax.Array):  # it cannot change, and may be a tracer or far away
+            return self.leave_unread(value)
+        return super().take_apart(value)
+
+    @classmethod
+    def key(cls, static: object) -> Hashable:
+        walk = cls()
+        parts = walk.reach([walk.of(static)])
+        digests = tuple(piece.digest for part in parts for piece in part.pieces.values())
+        return digests, tuple(_ByIdentity(id(x), x) for x in walk.unread)
+
+
+# A trace may itself change what the function captures, such as a count of traces. This gives, for
+# the key that a call left behind, the one that its program was compiled under.
+_compiled_under: dict[Hashable, Hashable] = {}
+_MOST_KEYS = 16
 
 
 class _Program:
@@ -166,6 +180,8 @@ class _Program:
         _check_ints(call, call.unmapped())
         arrays, self._skeleton = split((call.f, call.shared))
         self._shared = [self._place(x, PartitionSpec()) for x in _local(arrays)]
+        key = _Capture.key(self._skeleton[1])
+        self._captured = _compiled_under.get(key, key)
 
     def _place(self, x: Array, spec: PartitionSpec) -> Array:
         if is_staging() or self._keeps_callers_mesh:
@@ -183,6 +199,20 @@ class _Program:
         return self._place(x, PartitionSpec(AXIS))
 
     def __call__(self, mapped: list[PyTree], indices: np.ndarray) -> PyTree:
+        watch = Watch(generators_in(self._skeleton[1]))
+        out = self._run(mapped, indices)
+        try:
+            watch.check()
+        except SharedStateError:
+            jax.clear_caches()  # or the same seed would find the program, and draw nothing
+            raise
+        if (key := _Capture.key(self._skeleton[1])) != self._captured:
+            _compiled_under[key] = self._captured
+            if len(_compiled_under) > _MOST_KEYS:
+                del _compiled_under[next(iter(_compiled_under))]
+        return out
+
+    def _run(self, mapped: list[PyTree], indices: np.ndarray) -> PyTree:
         call, count = self._call, len(indices)
         _check_ints(call, zip(call.argnums, mapped, strict=True))
         length = count + -count % self.mesh.size
@@ -194,7 +224,7 @@ class _Program:
             vectorize=call.options.vectorize,
             is_transformed=is_staging()
             or any(isinstance(x, jax.core.Tracer) for x in (*arrays, *self._shared)),
-            captured=tuple(_version(variable.value) for variable in captured([call.f])),
+            captured=self._captured,
         )
         try:
             static = Static(signature)

@@ -39,7 +39,7 @@ class Serial(Backend):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
-        self._run = _timeable(call, bind(call.f, call.argnums, lambda: call.shared))
+        self._run = _timeable(call, bind(call.guarded(), call.argnums, lambda: call.shared))
 
     def submit(self, slot: int, indices: Sequence[int], items: Sequence[Item]) -> None:
         self._next = indices[0], items[0]
@@ -95,10 +95,10 @@ class Threads(Backend):
         """What one worker thread calls for each item."""
         call = self.call
         if not self.devices:
-            return _timeable(call, bind(call.f, call.argnums, lambda: call.shared))
+            return _timeable(call, bind(call.guarded(), call.argnums, lambda: call.shared))
         # Copied with the first item, so that running out of device memory is that item's failure.
         shared = functools.cache(lambda: _on_default_device(call.shared))
-        run = bind(call.f, call.argnums, shared)
+        run = bind(call.guarded(), call.argnums, shared)
         return _timeable(call, lambda index, item: _stackable(run(index, _on_default_device(item))))
 
     def report(self, event: Finished) -> None:

@@ -49,21 +49,22 @@ class Processes(Remote):
                 f"gpu_per_worker=True needs {self.slots} GPU(s), but {len(self.gpus)} are visible. "
                 "Lower workers=, or list the GPUs in CUDA_VISIBLE_DEVICES."
             )
-        super().__init__(call)
-
         defaults = dict.fromkeys(_BLAS_THREADS, "1")
         defaults["PJRT_NPROC"] = str(max(1, cores // self.slots))
         defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         self.environ = defaults | dict(os.environ)
-        job = self.job
+        super().__init__(call)
+
+    def prepare(self, job: Job, arrays: list[jax.Array]) -> _Message:
         if job.arrays.buffers:
-            large = [x for x in self.arrays if x.nbytes >= LARGE]
+            large = [x for x in arrays if x.nbytes >= LARGE]
             job.arrays = Parcel(
-                job.arrays.payload, self.last_arrays.segment(large, job.arrays.buffers)
+                job.arrays.payload, self.last_arrays.segment(large, list(job.arrays.buffers))
             )
-        job.shared, job.context = _in_memory(job.shared), _in_memory(job.context)
+        job.shared, job.config_vars = _in_memory(job.shared), _in_memory(job.config_vars)
+        job.state = job.state._replace(values=_in_memory(job.state.values))
         job.code[job.function] = _in_memory(job.code[job.function])
-        self.job = _Message(job, self.environ, os.getcwd())
+        return _Message(job, self.environ, os.getcwd())
 
     def kind(self, slot: int) -> Hashable:
         read_once = sorted(x for x in self.environ.items() if x[0].startswith(("XLA_", "PJRT_")))
@@ -137,7 +138,7 @@ class _Message:
 
     def segments(self) -> list[Segment]:
         job = self.job
-        parcels = job.arrays, job.shared, job.context, job.code[job.function]
+        parcels = job.arrays, job.shared, job.state.values, job.config_vars, job.code[job.function]
         return [parcel.buffers for parcel in parcels if isinstance(parcel.buffers, Segment)]
 
 

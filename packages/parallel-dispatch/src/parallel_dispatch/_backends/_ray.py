@@ -18,7 +18,7 @@ from .._call import Call
 from .._compat import ray_node_types
 from .._errors import describe
 from .._run import Item
-from .._shipping import Runner
+from .._shipping import Job, Runner
 from ._pool import Pool, Worker, WorkerLost
 from ._remote import Remote
 
@@ -56,7 +56,9 @@ class Ray(Remote):
         if options.retries == 0:  # which item killed an actor is known only if it ran alone
             self.max_chunk = 1
         super().__init__(call)
-        self.job = self.ray.put(self.job)
+
+    def prepare(self, job: Job, arrays: list[jax.Array]) -> Any:
+        return self.ray.put(job)
 
     def _room_on_new_nodes(self) -> int:
         """How many actors to ask for, so that an autoscaler sees the demand and adds nodes."""

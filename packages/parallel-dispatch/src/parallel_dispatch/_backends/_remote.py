@@ -10,9 +10,23 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
+import jax
+
 from .._call import Call
+from .._errors import SharedStateError
 from .._run import Item
-from .._shipping import MappedArrays, Packer, Reply, pack_chunk, pack_job, unpack_reply
+from .._shipping import (
+    Job,
+    MappedArrays,
+    Packer,
+    Place,
+    Reply,
+    Variables,
+    pack_chunk,
+    pack_job,
+    unpack_reply,
+    with_state,
+)
 from ._base import Backend, Died, Event, Finished, Started, refuse_tracers
 from ._pool import Pool, Worker, WorkerLost
 
@@ -31,13 +45,15 @@ class _Lease:
 
     worker: Worker
     since: float
+    has: dict[Place, bytes] = dataclasses.field(default_factory=dict)  # digests of variables
+    had: dict[Place, bytes] = dataclasses.field(default_factory=dict)  # before its last chunk
     loaded: bool = False  # it has the job
     busy: bool = True  # a reply is due
     mid_message: bool = False  # if Ctrl-C leaves this set, the pipe cannot be used again
 
 
 class Remote(Backend):
-    """A backend of `Worker`s. A subclass sets `slots` and `job`, and fills in the three methods."""
+    """A backend of `Worker`s. A subclass sets `slots`, and fills in the abstract methods."""
 
     pool: ClassVar[Pool]
     mapped_arrays: ClassVar[MappedArrays]
@@ -45,15 +61,26 @@ class Remote(Backend):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         refuse_tracers(call, f"backend={call.options.backend!r}")
-        self.job: Any
-        self.job, packer, self._stamps = pack_job(call, self.mapped_arrays)
-        self.arrays, self._shared_code = packer.arrays, packer.sent
+        self._variables = Variables(self.mapped_arrays)
+        self._shared_code: dict[bytes, Any] = {}
+        self._pack_job()
         self._chunk_code: dict[int, dict[bytes, Any]] = {}
         self._leases: dict[int, _Lease] = {}
         self._unsent: dict[int, bytes] = {}
+        self._needed: dict[int, Variables] = {}  # for the unsent chunks
         self._events: list[Event] = []
         self._failed_starts = 0
         self._has_warned = False
+
+    def _pack_job(self) -> None:
+        job, packer, self._stamps = pack_job(self.call, self._variables)
+        self._shared_code |= packer.sent
+        self._in_job, self._wanted_then = dict(self._variables.digests), set(Variables.wanted)
+        self._job = self.prepare(job, packer.arrays)
+
+    @abc.abstractmethod
+    def prepare(self, job: Job, arrays: list[jax.Array]) -> Any:
+        """What each worker's `begin` is given. `arrays` are those in `job.arrays`."""
 
     @abc.abstractmethod
     def kind(self, slot: int) -> Hashable:
@@ -73,6 +100,10 @@ class Remote(Backend):
         packer = Packer(self.mapped_arrays)
         self._unsent[slot] = pack_chunk(self.call, indices, items, packer)
         self._chunk_code[slot] = packer.sent
+        if self.call.is_live:
+            self._variables = Variables(self.mapped_arrays)
+        self._variables.add(packer.callables)
+        self._needed[slot] = self._variables
         self._dispatch()
 
     def _dispatch(self) -> None:
@@ -81,9 +112,8 @@ class Remote(Backend):
         for slot in list(self._unsent):
             if slot not in leases:
                 worker = self.pool.lease(self.kind(slot), self._stamps, lambda: self.start(slot))  # noqa: B023
-                leases[slot] = _Lease(worker, time.monotonic(), mid_message=True)
-                worker.begin(self.job)
-                leases[slot].mid_message = False
+                leases[slot] = _Lease(worker, time.monotonic())
+                self._begin(leases[slot])
             if not leases[slot].loaded and time.monotonic() > leases[slot].since + _PATIENCE:
                 # A full cluster may never start this worker, so swap it for one that is idle.
                 for other, lease in leases.items():
@@ -91,10 +121,29 @@ class Remote(Backend):
                         leases[slot], leases[other] = lease, leases[slot]
                         break
             if not (lease := leases[slot]).busy:
+                chunk = self._with_missing_state(slot)
                 lease.busy = lease.mid_message = True
-                lease.worker.run(self._unsent.pop(slot))
+                lease.worker.run(chunk)
                 lease.mid_message = False
                 self._events.append(Started(slot))
+
+    def _begin(self, lease: _Lease) -> None:
+        lease.has, lease.busy, lease.mid_message = dict(self._in_job), True, True
+        lease.worker.begin(self._job)
+        lease.mid_message = False
+
+    def _with_missing_state(self, slot: int) -> bytes:
+        """Take a slot's unsent chunk, and add the variables that its worker lacks."""
+        chunk, variables, lease = self._unsent.pop(slot), self._needed.pop(slot), self._leases[slot]
+        lease.had = lease.has
+        if variables.digests.items() <= lease.has.items():
+            return chunk
+        missing = [x for x, digest in variables.digests.items() if lease.has.get(x) != digest]
+        packer = Packer(self.mapped_arrays)
+        chunk = with_state(chunk, variables.pack(missing, packer), packer)
+        self._shared_code |= packer.sent
+        lease.has = lease.has | variables.digests
+        return chunk
 
     def wait(self, seconds: float) -> list[Event]:
         slots = {lease.worker: slot for slot, lease in self._leases.items()}
@@ -128,13 +177,22 @@ class Remote(Backend):
         if not reply.is_answer:
             return
         lease.busy, values = False, reply.values
+        Variables.wanted.update(reply.lacks)
         if lease.loaded:
+            if not reply.has_unpacked:
+                lease.has = lease.had
             seconds = reply.seconds + time.perf_counter() - start
             self._events.append(Finished(slot, values, reply.durations, seconds))
             if reply.wastes_accelerator and not self._has_warned:
                 self._has_warned = True
                 self.warn(RuntimeWarning(_ON_CPU))
+        elif reply.lacks:
+            if not self._wanted_then.issuperset(reply.lacks):
+                self._pack_job()
+            self._begin(lease)
         elif values:
+            if isinstance(values[0].error, SharedStateError):
+                raise values[0].error
             raise RuntimeError(
                 f"A worker cannot unpickle the function or its arguments: it {values[0].summary}"
                 f"\n\nIn the worker:\n{values[0].traceback}"
@@ -160,7 +218,8 @@ class Remote(Backend):
                 if reusable := not (lease.busy or lease.mid_message):
                     lease.worker.end()
                 self.pool.give_back(lease.worker, reusable)
-            self.job, self.arrays, self._leases = None, [], {}  # a MapError may keep this object
+            self._job, self._leases = None, {}  # a MapError may keep this object
+            self._variables, self._needed = Variables(self.mapped_arrays), {}
 
     def _await_answers(self, deadline: float) -> None:
         """Let busy workers finish, so that they can be kept. Their results are not wanted."""

@@ -38,7 +38,7 @@ class Signature(NamedTuple):
     argnums: tuple[int, ...]
     vectorize: bool | int
     is_transformed: bool  # whether the map is under jit, grad or vmap
-    captured: tuple[Hashable, ...]
+    captured: Hashable
 
 
 def split(tree: PyTree) -> tuple[Arrays, Skeleton]:

@@ -1,4 +1,4 @@
-"""Results in an SQLite file, saved as they finish."""
+"""Results in a file, saved as they finish."""
 
 from ._reader import read_checkpoint
 from ._sweep import Checkpoint, SaveError

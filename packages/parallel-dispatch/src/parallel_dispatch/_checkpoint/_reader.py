@@ -6,23 +6,21 @@ import contextlib
 import datetime
 import functools
 import os
-import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._errors import describe, warn_caller
 from .._shipping import loads_portable
-from . import _database, _format_1
-from ._database import APPLICATION, FORMAT, Trial
-
-_COLUMNS = ("index", "item", "result", "seconds", "finished", "error", "traceback")
+from . import _old
+from ._records import Index, Refusal, Trial
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """Read the trials that a checkpoint holds so far. Its sweep may still be running.
 
-    Results are pickles, so read only files that you trust. An instance of a class that this program
-    lacks, such as one from the sweep's script, becomes a namespace with the same attributes.
+    It never writes. Results are pickles, so read only files that you trust. An instance of a class that
+    this program lacks, such as one from the sweep's script, becomes a namespace with the same
+    attributes.
 
     >>> import tempfile
     >>> from parallel_dispatch import parallel_map
@@ -36,7 +34,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
         path: the file that was given as `checkpoint=`.
 
     Returns:
-        One dict for each trial, ordered by index, which `pandas.DataFrame` takes as it is. Its keys:
+        One dict for each trial and version, ordered by index, which `pandas.DataFrame` takes as it
+        is. Its keys:
 
         - `index`: the item's position in the call that ran it.
         - `item`: the item, or a tuple if several arguments are mapped. An item of over 16 kB is
@@ -45,8 +44,10 @@ def read_checkpoint(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
         - `seconds`: how long the item took, or None if its worker died.
         - `finished`: when it ended, as a `datetime` in UTC.
         - `error`, `traceback`: the texts of its failure, or None.
+        - `version`: which state of the code and its captured values made it. They count from 1, in
+          the order in which they first saved a trial.
 
-        A file of format 1 has only `index` and `result`, and None for the rest.
+        A file of format 1 has only `index`, `result` and `version`, and None for the rest.
 
     Raises:
         FileNotFoundError: there is no such file.
@@ -55,63 +56,51 @@ def read_checkpoint(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     path = os.path.abspath(os.path.expanduser(path))
     if not os.path.isfile(path):
         raise FileNotFoundError(f"read_checkpoint: there is no file at path={path!r}.")
+    rows, numbers, is_damaged = [], dict[bytes, int](), False
     try:
-        with contextlib.closing(_database.connect(path, create=False)) as db:
-            db.execute("PRAGMA query_only = ON")
-            db.execute("BEGIN")  # so that all queries see one moment of a running sweep
-            rows = _read(db, path)
-    except sqlite3.DatabaseError as error:
+        for found in _old.read_trials(path) if _old.is_old(path) else _read_trials(path):
+            if found is None:
+                is_damaged = True
+                continue
+            trial, load = found
+            version = numbers.setdefault(trial.version, len(numbers) + 1)
+            rows.append(_row(trial, load) | {"version": version})
+    except Refusal as error:
         raise ValueError(
-            f"read_checkpoint: path={path!r} cannot be read as a checkpoint: {error}."
-        ) from error
+            f"read_checkpoint: path={path!r} cannot be read as a checkpoint: it {error}."
+        ) from error.__cause__
+    if is_damaged:
+        warn_caller(RuntimeWarning(f"{path!r} is damaged. Only its sound rows are given."))
     return sorted(rows, key=lambda row: row["index"])
 
 
-def _read(db: sqlite3.Connection, path: str) -> list[dict[str, Any]]:
-    (application,) = db.execute("PRAGMA application_id").fetchone()
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    if not os.path.getsize(path):  # the sweep is only now creating it
-        return []
-    if application != APPLICATION:
-        raise ValueError(f"read_checkpoint: path={path!r} is a database, but not a checkpoint.")
-    if version == 1:
-        return [
-            _with_result(dict.fromkeys(_COLUMNS) | {"index": index}, _format_1.load_result, payload)
-            for index, payload in _format_1.read_results(db)
-        ]
-    if version != FORMAT:
-        raise ValueError(
-            f"read_checkpoint: path={path!r} has format {version}, and this release reads up to {FORMAT}."
-        )
-    rows = [trial and _row(trial) for trial in _database.scan(db)]
-    if None in rows:
-        warn_caller(RuntimeWarning(f"{path!r} is damaged. Only its sound rows are given."))
-    return [row for row in rows if row]
+def _read_trials(path: str) -> Iterator[tuple[Trial, Callable[[], object]] | None]:
+    """Each trial, oldest first, with a function that loads its result. None stands for damage."""
+    with open(path, "rb") as file:
+        index = Index.read(file)
+        if not all(gap.is_last for gap in index.gaps.values()):
+            yield None
+        trials = [saved for versions in index.trials.values() for saved in versions]
+        for saved in sorted(trials, key=lambda saved: saved.offset):
+            yield saved.trial, functools.partial(loads_portable, saved.read(file), stand_ins=True)
 
 
-def _row(trial: Trial) -> dict[str, Any]:
-    load = functools.partial(loads_portable, stand_ins=True)
-    item = trial.label
+def _row(trial: Trial, load: Callable[[], object]) -> dict[str, Any]:
+    item, result, error = trial.label or None, None, trial.error
     with contextlib.suppress(Exception):
-        item = load(trial.item)
+        item = loads_portable(trial.item, stand_ins=True)
+    if error is None:
+        try:
+            result = load()
+        except Exception as cause:
+            error = f"The result is saved, but cannot be loaded here: {describe(cause)}"
     finished = trial.finished and datetime.datetime.fromtimestamp(trial.finished, datetime.UTC)
-    values = (
-        trial.position,
-        item,
-        None,
-        trial.seconds,
-        finished,
-        trial.error,
-        trial.traceback or None,
-    )
-    row = dict(zip(_COLUMNS, values, strict=True))
-    return _with_result(row, load, trial.result) if trial.error is None else row
-
-
-def _with_result(
-    row: dict[str, Any], load: Callable[[bytes], Any], payload: bytes
-) -> dict[str, Any]:
-    try:
-        return row | {"result": load(payload)}
-    except Exception as error:
-        return row | {"error": f"The result is saved, but cannot be loaded here: {describe(error)}"}
+    return {
+        "index": trial.position,
+        "item": item,
+        "result": result,
+        "seconds": trial.seconds,
+        "finished": finished,
+        "error": error,
+        "traceback": trial.traceback or None,
+    }

@@ -1,28 +1,32 @@
-"""A call's checkpoint: it opens the file, finds saved results, and saves new ones."""
+"""A call's checkpoint: it opens the file, finds the results that still hold, and saves new ones."""
 
 from __future__ import annotations
 
 import contextlib
-import io
+import logging
 import os
-import reprlib
-import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
-from .._arrays import is_array
 from .._call import Call
 from .._errors import Failure, StaleCheckpointWarning, describe
 from .._run import Item
-from .._shipping import dump_portable, dumps_portable, loads_portable
-from . import _database, _format_1
-from ._database import APPLICATION, FORMAT, Trial
-from ._identity import TrialIds, identify_sweep
-from ._staleness import IGNORED, Captured, captured_values, changes
+from .._shipping import dumps_portable, loads_portable
+from . import _log, _old
+from ._identity import (
+    Program,
+    Version,
+    check_sweep,
+    differences,
+    identify_sweep,
+    summarise,
+    trial_ids,
+)
+from ._records import Index, Refusal, Saved, describe_item, pack_trials
 
-_ITEM_BYTES = 1 << 14  # a larger item is stored only as its label
+_logger = logging.getLogger("parallel_dispatch")
 
 
 class SaveError(Exception):
@@ -34,170 +38,200 @@ class SaveError(Exception):
 
 
 class Checkpoint:
-    """The open checkpoint of one call. `warn` issues a warning to whoever made the call."""
+    """The checkpoint of one call. `warn` issues a warning to whoever made the call.
+
+    It can be used again after `close`, as an `Executor` does each time that it has tasks.
+    """
 
     def __init__(self, call: Call, warn: Callable[[Warning], None]) -> None:
         assert call.options.checkpoint is not None
         self.path = os.path.abspath(os.path.expanduser(call.options.checkpoint))
         self._call, self._warn = call, warn
-        self._sweep = identify_sweep(call)
-        self._ids = TrialIds(call, self._sweep)
-        self._captured = captured_values(call)
-        self._started: dict[int, Trial] = {}  # by index, the items that have no outcome yet
-        self._has_saved = self._has_run = False
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        with self._explaining_errors(), contextlib.ExitStack() as on_error:
-            self._db = _database.connect(self.path, create=True)
-            on_error.callback(self._db.close)
-            self._open()
-            on_error.pop_all()
+        sweep = identify_sweep(call)
+        self._ids = trial_ids(call, sweep)
+        self._program = Program(call)
+        self._reader: IO[bytes] | None = None
+        self._writer: _log.Writer | None = None
+        # By index, the items that have no outcome yet, as the first fields of their trials.
+        self._started: dict[int, tuple[bytes, bytes, int, bytes, str]] = {}
+        self._saved_as: dict[bytes, bytes] = {}  # the ids in the file of this call's versions
+        self._differences: dict[tuple[bytes, bytes], list[str]] = {}  # by the ids of two versions
+        self._is_watching = not call.is_live
+        self._has_saved = self._has_reported = False
+        try:
+            with self._explaining_errors():
+                self._open(sweep)
+        except BaseException:
+            self.close()
+            raise
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.DatabaseError as error:
-            if _database.is_about_contents(error):
-                raise self._refusal(f"is not a checkpoint, or is damaged ({error})") from error
+        except Refusal as error:
+            raise ValueError(
+                f"checkpoint={self.path!r} {error}.\nNothing was overwritten. Choose another path, "
+                "or delete the file to start again."
+            ) from error.__cause__
+        except OSError as error:
             raise OSError(
                 f"Cannot open checkpoint={self.path!r}: {error}. It must be a file that can be "
                 "written, on a disk that is not full."
             ) from error
 
-    def _open(self) -> None:
-        db = self._db
-        with db:  # one transaction, so a kill leaves the file as it was
-            db.execute("BEGIN IMMEDIATE")
-            (application,) = db.execute("PRAGMA application_id").fetchone()
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if not (application or version or db.execute("SELECT 1 FROM sqlite_master").fetchall()):
-                _database.create_tables(db, self._sweep)
-            elif application != APPLICATION:
-                raise self._refusal("is a database, but not a checkpoint")
-            elif version == 1:
-                self._migrate()
-            elif version != FORMAT:
-                raise self._refusal(f"has format {version}, and this release reads up to {FORMAT}")
-            # Rows of `sweep` that are damaged can be done without, since each trial's id covers them.
-            self._check_sweep(dict(_database.read_rows(db, "sweep")[0]), self._sweep)  # type: ignore[arg-type]
-            is_sound = _database.is_sound(db)
-            if not is_sound:
-                db.rollback()  # SQLite refuses to commit once it has met damage
-        if not is_sound:
-            kept = _database.repair(db, self.path, self._sweep)
-            self._warn_of_damage(kept)
-        db.execute("PRAGMA writable_schema = OFF")
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute(f"PRAGMA journal_size_limit = {1 << 26}")  # or one large result leaves it large
-        saved = map(Captured._make, _database.read_rows(db, "captured")[0])
-        if phrases := changes(saved, self._captured):
-            self._warn(
-                StaleCheckpointWarning(
-                    f"checkpoint={self.path!r} has results from when the function captured other "
-                    f"values: {'; '.join(phrases)}.\nThose results are used as they are. If they no "
-                    "longer hold, choose another path or delete the file."
-                )
-            )
+    def _open(self, sweep: dict[str, str]) -> None:
+        if not os.path.exists(self.path):
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            self._append([])
+        _old.convert(self.path, self._call, sweep, self._program, self._warn_of_damage)
+        file = self._open_reader()
+        with _log.Lock(file, shared=True):  # so that another sweep's last record is whole
+            self._index = index = Index.read(file)
+        check_sweep(index.sweep, sweep)
+        if not index.sweep:
+            self._append(_log.pack("sweep", sweep))
+        if index.gaps:
+            self._append(_log.pack("gaps", list(index.gaps)))
+            self._warn_of_damage(len(index.trials))
+        self._old_ids = _old.old_ids(self._call, index.sweep)
+        if adoption := _old.settle_version(index, self._program.version):
+            self._append(adoption)
+        if self._call.options.on_change == "raise":  # now, so that nothing runs first
+            results = (x for saved in index.trials.values() for x in saved if x.trial.error is None)
+            versions = dict.fromkeys(x.trial.version for x in results)
+            changes = [self._changes(saved, self._program.version) for saved in versions]
+            if changes and all(changes):
+                self._report(changes[-1])
 
-    def _check_sweep(self, saved: dict[str, str], sweep: dict[str, str], advice: str = "") -> None:
-        if changed := [name for name in sweep if saved.get(name, sweep[name]) != sweep[name]]:
-            was = f" (it was {saved['function']})" if "function" in changed else ""
-            advice = advice if changed == ["inputs"] else ""
-            raise self._refusal(
-                f"holds another sweep: it differs in {' and '.join(changed)}{was}{advice}"
-            )
+    def _open_reader(self) -> IO[bytes]:
+        self._reader = self._reader or open(self.path, "rb")  # noqa: SIM115
+        return self._reader
 
-    def _migrate(self) -> None:
-        """Rewrite a file of format 1, which knew each result only by its position."""
-        call, db = self._call, self._db
-        advice = (
-            ". It has format 1, which covers the items too. Repeat the original call once, with "
-            "parallel_map, to convert it. After that the items may change"
-        )
-        if call.lazy and call.has_iterator():  # it may be endless
-            raise self._refusal(f"cannot be resumed from an iterator{advice}")
-        call.read_all()
-        columns = zip(call.argnums, call.mapped, strict=True)
-        self._check_sweep(_format_1.read_sweep(db), identify_sweep(call, columns), advice)
-        ids, kept, lost = TrialIds(call, self._sweep), 0, 0
-        with _format_1.replacing_tables(db):
-            _database.create_tables(db, self._sweep)
-            for index, item in enumerate(call.items()):
-                trial_id = ids.next(index, item)
-                if (payload := _format_1.find_result(db, index)) is None:
-                    continue
-                try:
-                    result = dumps_portable(_format_1.load_result(payload))
-                except _format_1.DAMAGE:
-                    lost += 1
-                except Exception as error:
-                    raise self._unreadable(error) from error
-                else:
-                    _database.write_trial(
-                        db, _new_trial(trial_id, index, item)._replace(result=result)
-                    )
-                    kept += 1
-        _database.write_rows(db, "captured", self._captured.values())
-        if lost:
-            self._warn_of_damage(kept)
+    def _append(self, pieces: Sequence[bytes]) -> None:
+        self._writer = self._writer or _log.Writer(self.path)
+        self._writer.append(pieces)
 
     def _warn_of_damage(self, kept: int) -> None:
         self._warn(
             RuntimeWarning(
-                f"checkpoint={self.path!r} was damaged. Its {kept} sound row(s) are kept, and any "
-                "item whose result was lost runs again."
+                f"checkpoint={self.path!r} was damaged, or cut short while it was written. Its "
+                f"{kept} sound trial(s) are kept, and any item whose result was lost runs again."
             )
         )
 
-    def _refusal(self, reason: str) -> ValueError:
-        return ValueError(
-            f"checkpoint={self.path!r} {reason}.\nNothing was overwritten. Choose another path, or "
-            "delete the file to start again."
-        )
-
-    def _unreadable(self, error: Exception) -> ValueError:
-        return self._refusal(f"has a result that cannot be read ({describe(error)})")
+    # Finding results
 
     def find(self, indices: Sequence[int], items: Sequence[Item]) -> dict[int, Any]:
         """The saved results of these items, by index. It must be given all the items, in order."""
-        found = {}
-        for index, item in zip(indices, items, strict=True):
-            trial_id = self._ids.next(index, item)
-            try:
-                trial = _database.find_trial(self._db, trial_id)
-                if trial and trial.error is None:
-                    found[index] = loads_portable(trial.result)
-            except Exception as error:
-                raise self._unreadable(error) from error
-            if index not in found:  # recorded now, since the function may change its item
-                self._started[index], self._has_run = _new_trial(trial_id, index, item), True
+        if self._call.is_live:
+            self._program = Program(self._call)
+        found, renamed = {}, []
+        identify, next_id, trials = self._program.identify, self._ids.next, self._index.trials
+        with self._explaining_errors():
+            for index, item in zip(indices, items, strict=True):
+                content, version = identify(item)
+                trial_id = next_id(index, content)
+                candidates = trials.get(trial_id, ())
+                if self._old_ids and (old := trials.get(self._old_ids(index, item))):
+                    candidates = [*old, *candidates]
+                    if not self._changes(_old.VERSION, version):
+                        renamed.append((old[0].trial.id, trial_id, self._store(version)))
+                if candidates and (saved := self._choose(candidates, version)):
+                    found[index] = self._load(saved)
+                else:  # the item is described now, since the function may change it
+                    version_id = self._saved_as.get(version.id) or self._store(version)
+                    self._started[index] = trial_id, version_id, index, *describe_item(item)
+            if renamed:
+                self._append(_log.pack("renamed", renamed))
         return found
+
+    def _changes(self, saved_id: bytes, version: Version) -> list[str]:
+        """The names of what has changed since a version in the file."""
+        if saved_id == version.id:
+            return []
+        if saved_id not in self._index.versions:
+            return ["something whose record was damaged"]
+        if (key := (saved_id, version.id)) not in self._differences:
+            saved, ignored = self._index.versions[saved_id], self._index.ignored[saved_id]
+            self._differences[key] = differences(version.digests, saved, ignored)
+        return self._differences[key]
+
+    def _choose(self, candidates: Sequence[Saved], version: Version) -> Saved | None:
+        """The result of this version, or else the latest one if `on_change` allows that."""
+        results = [saved for saved in candidates if saved.trial.error is None]
+        for saved in results:
+            if not self._changes(saved.trial.version, version):
+                return saved
+        if not results:
+            return None
+        self._report(self._changes(results[-1].trial.version, version))
+        return results[-1] if self._call.options.on_change == "keep" else None
+
+    def _report(self, changes: list[str]) -> None:
+        if self._has_reported:
+            return
+        on_change = self._call.options.on_change
+        text = f"checkpoint={self.path!r} has results from before a change to {summarise(changes)}."
+        if on_change == "raise":
+            raise ValueError(
+                f'{text}\nPass on_change="rerun" to run their items again, or "keep" to use them.'
+            )
+        self._has_reported = True
+        if on_change == "keep":
+            self._warn(StaleCheckpointWarning(f"{text} They are used as they are."))
+        else:
+            _logger.warning('%s Their items run again; on_change="keep" would use them.', text)
+
+    def _load(self, saved: Saved) -> Any:
+        payload = saved.read(self._open_reader())
+        try:
+            return loads_portable(payload)
+        except Exception as error:
+            raise Refusal(f"has a result that cannot be read ({describe(error)})") from error
+
+    # Saving results
+
+    def _store(self, version: Version) -> bytes:
+        """Add a version to the file, unless one there is the same but for the sweep's own changes."""
+        if version.id not in self._saved_as:
+            for saved_id, saved in self._index.versions.items():
+                # It must lack nothing but entries of containers, such as those of a cache.
+                is_complete = all("[#" in name for name in version.digests.keys() - saved.keys())
+                if is_complete and not self._changes(saved_id, version):
+                    self._append([])  # so that a file that cannot be written fails before items run
+                    break
+            else:
+                saved_id = version.id
+                self._append(_log.pack("version", (saved_id, version.digests)))
+                self._index.versions[saved_id] = version.digests
+            self._saved_as[version.id] = saved_id
+        return self._saved_as[version.id]
 
     def save(
         self, indices: Sequence[int], values: Sequence[Any], durations: Sequence[float | None]
     ) -> None:
         """Store a result or a `Failure` for each of these items."""
-        trials, unpicklable = [], None
+        trials: list[tuple[Any, ...]] = []
+        results, unpicklable, now = [], None, time.time()
         for index, value, seconds in zip(indices, values, durations, strict=True):
-            trial = self._started.pop(index)._replace(finished=time.time())
-            trial = trial._replace(seconds=None if seconds is None else float(seconds))
+            start = self._started.pop(index)
+            seconds = None if seconds is None else float(seconds)
             if type(value) is Failure:
-                error = _storable(describe(value.error))
-                trials.append(trial._replace(error=error, traceback=_storable(value.traceback)))
+                trials.append((*start, seconds, now, describe(value.error), value.traceback, 0))
                 continue
             try:
-                trials.append(trial._replace(result=dumps_portable(value)))
+                results.append(dumps_portable(value))
             except Exception as error:
                 unpicklable = unpicklable or (index, error)
+            else:
+                trials.append((*start, seconds, now, None, None, len(results[-1])))
         try:
-            with self._db:
-                if not self._has_saved and any(trial.error is None for trial in trials):
-                    _database.write_rows(self._db, "captured", self._captured.values())
-                    self._has_saved = True
-                for trial in trials:
-                    _database.write_trial(self._db, trial)
-        except sqlite3.Error as error:
+            if not self._has_saved:  # not only at the end, which a kill never reaches
+                self._has_saved = True
+                self._note_own_changes()
+            self._append(pack_trials(trials, results))
+        except OSError as error:
             raise SaveError(
                 min(indices),
                 f"finished, but cannot be saved in checkpoint={self.path!r}: {error}.\nIf the disk "
@@ -209,52 +243,28 @@ class Checkpoint:
             summary = f"has a result that cannot be pickled for the checkpoint: {describe(cause)}"
             raise SaveError(index, summary) from cause
 
+    def _note_own_changes(self) -> None:
+        """A value that changed while items ran is the sweep's log or cache, and not a setting."""
+        if not self._is_watching or sys.is_finalizing():
+            return
+        changed = self._program.changed()
+        for version_id in set(self._saved_as.values()):
+            if names := changed - self._index.ignored[version_id]:
+                self._append(_log.pack("ignored", (version_id, sorted(names))))
+                self._index.ignored[version_id] |= names
+
+    def stop_watching(self) -> None:
+        """The caller is about to run, so from now on a change may be its doing."""
+        if self._has_saved:
+            with contextlib.suppress(OSError):  # at worst, items run again
+                self._note_own_changes()
+        self._is_watching = False
+
     def close(self) -> None:
-        # A value that changed while items ran is the sweep's own log or cache, and not a setting.
-        with contextlib.closing(self._db), contextlib.suppress(sqlite3.Error), self._db:
-            if self._has_run and not sys.is_finalizing():
-                before, after = self._captured, captured_values(self._call)
-                changed = [name for name in after if after[name] != before.get(name)]
-                _database.write_rows(
-                    self._db, "captured", [(name, IGNORED, "") for name in changed]
-                )
-
-
-def _new_trial(trial_id: bytes, index: int, item: Item) -> Trial:
-    """The row of an item that has no outcome yet."""
-    value = item[0] if len(item) == 1 else item
-    file = _SmallFile()
-    try:
-        dump_portable(value, file)
-        pickled = file.getvalue()
-    except Exception:
-        pickled = b""
-    return Trial(
-        trial_id, index, _storable(_Labels().repr(value)), pickled, None, None, None, None, b""
-    )
-
-
-def _storable(text: str) -> str:
-    """SQLite takes only valid UTF-8, which a file name in a message need not be."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-class _Labels(reprlib.Repr):
-    def __init__(self) -> None:
-        super().__init__()
-        self.maxdict = self.maxlist = self.maxtuple = 12
-        self.maxstring = self.maxother = 200
-
-    def repr_instance(self, x: Any, level: int) -> str:
-        if is_array(x) and x.ndim:  # printing its values would take longer than many items do
-            return f"<{x.dtype} array of shape {x.shape}>"
-        return super().repr_instance(x, level)
-
-
-class _SmallFile(io.BytesIO):
-    """Stops the pickling of a large item early."""
-
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _ITEM_BYTES:
-            raise OverflowError
-        return super().write(data)
+        try:
+            self.stop_watching()
+        finally:
+            for file in (self._reader, self._writer):
+                if file:
+                    file.close()
+            self._reader = self._writer = None

@@ -66,7 +66,6 @@ def follow(call: Call, host: int) -> Batches:
 
 
 def _receive(call: Call, codec: Codec, inbox: queue.SimpleQueue[object]) -> Batches:
-    delivered = 0
     with progress_bar(call) as advance:
         while True:
             message = None
@@ -80,11 +79,10 @@ def _receive(call: Call, codec: Codec, inbox: queue.SimpleQueue[object]) -> Batc
                 case Warning():
                     warn_caller(message)
                 case Results(packed):
-                    values = list(map(codec.unpack, packed))
-                    for index, value in enumerate(values, delivered):
+                    values = {index: codec.unpack(x) for index, x in packed.items()}
+                    for index, value in values.items():
                         if type(value) is Failure:
                             raise value.as_error(index)
-                    delivered += len(values)
                     yield values
                 case End(None):
                     return

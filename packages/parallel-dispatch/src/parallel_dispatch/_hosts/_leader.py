@@ -183,10 +183,10 @@ class Hosts(Backend):
         warn_caller(warning)  # first, since a filter may make it the error that all hosts raise
         self.tell_all(warning)
 
-    def share(self, results: list[Any]) -> None:
+    def share(self, results: dict[int, Any]) -> None:
         """Send the next results to the other hosts."""
         if self._links:
-            self.tell_all(Results(list(map(self.codec.pack, results))))
+            self.tell_all(Results({index: self.codec.pack(x) for index, x in results.items()}))
 
     def tell_all(self, message: object) -> None:
         for link in self._links.values():

@@ -8,11 +8,9 @@ import threading
 from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
-from .._arrays import leaves_of
 from .._call import Call
-from .._captured import captured, is_users
-from .._digest import digest, qualified_name
 from .._errors import Failure, MapError
+from .._reach import Skim, Walk, qualified_name
 from .._shipping import (
     Pickled,
     PickledFailure,
@@ -65,9 +63,9 @@ class Progress(NamedTuple):
 
 
 class Results(NamedTuple):
-    """From host 0: the next results, in order."""
+    """From host 0: the next results, by index."""
 
-    values: list[Any]  # from `Codec.pack`
+    values: dict[int, Any]  # from `Codec.pack`
 
 
 class End(NamedTuple):
@@ -106,7 +104,7 @@ def describe_call(call: Call) -> dict[str, object]:
     }
     for name, value in parts.items():
         with contextlib.suppress(Exception):  # an open file or a lock, which no host can compare
-            described[name] = digest(value)
+            described[name] = Walk().digest(value, as_argument=True)
     return described
 
 
@@ -118,9 +116,9 @@ class Codec:
         # instances of the receiver's copy, or results could not be compared or stacked.
         values = [call.f, *call.shared.args, *call.shared.kwargs.values()]
         values += [x[0] if isinstance(x, (list, tuple)) and x else x for x in call.mapped]
-        values += [variable.value for variable in captured(values)]
-        classes = {x if isinstance(x, type) else type(x) for x in (*values, *leaves_of(values))}
-        named = [((x.__module__, x.__qualname__), x) for x in classes if is_users(x.__module__)]
+        skim = Skim()
+        definitions = [part.read() for part in skim.reach([skim.of(values)]) if not part.place]
+        named = [((x.__module__, x.__qualname__), x) for x in definitions if isinstance(x, type)]
         counts = collections.Counter(name for name, _ in named)
         self._local_code = {name: x for name, x in named if counts[name] == 1}
 

@@ -1,7 +1,7 @@
 """Sending functions, arguments and results between processes."""
 
 from ._code import Packer
-from ._job import Job, pack_job
+from ._job import Job, pack_job, portable_config
 from ._messages import (
     Pickled,
     PickledFailure,
@@ -11,10 +11,12 @@ from ._messages import (
     pickle_failure,
     pickle_result,
     unpack_reply,
+    with_state,
 )
-from ._pickler import LARGE, MappedArrays, Parcel, cached_function, jax_array, lookup, random_key
-from ._portable import LocalCode, dump_portable, dumps_portable, loads_portable
+from ._pickler import LARGE, MappedArrays, Parcel, cached_function, jax_array, random_key
+from ._portable import LocalCode, dump_without_code, dumps_portable, loads_portable
 from ._runner import Runner, choose_platform, in_worker
+from ._state import Place, Variables
 
 __all__ = [
     # The caller's side of a worker
@@ -23,9 +25,13 @@ __all__ = [
     "MappedArrays",
     "Packer",
     "Parcel",
+    "Place",
     "Reply",
+    "Variables",
     "pack_chunk",
     "pack_job",
+    "portable_config",
+    "with_state",
     "unpack_reply",
     # The worker's side
     "Runner",
@@ -35,7 +41,7 @@ __all__ = [
     "LocalCode",
     "Pickled",
     "PickledFailure",
-    "dump_portable",
+    "dump_without_code",
     "dumps_portable",
     "load_outcome",
     "loads_portable",
@@ -44,6 +50,5 @@ __all__ = [
     # Constructors that old checkpoints call
     "cached_function",
     "jax_array",
-    "lookup",
     "random_key",
 ]

@@ -10,14 +10,18 @@ import collections
 import contextlib
 import contextvars
 import hashlib
+import io
+import pickle
+import types
 import uuid
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from .._captured import closure_state
+from .._reach import closure_of, is_users_file
 from ._pickler import ArrayPickler, MappedArrays, Override, Parcel, dump, dump_result
 
 _CACHED_PARCELS, _CACHED_BYTES = 64, 1 << 30
@@ -58,7 +62,7 @@ class Packer:
         self.code: dict[bytes, Parcel] = {}
         self.sent: dict[bytes, Any] = {}  # the objects in `code` that a result may refer to
         self.arrays: list[jax.Array] = []
-        self.callables: list[Any] = []
+        self.callables: list[Any] = []  # and modules
         self._references: dict[int, tuple[Any, Any]] = {}
 
     def pack_code(self, obj: object, share: bool = False) -> bytes:
@@ -66,7 +70,7 @@ class Packer:
         classes = []
 
         def note(obj: object, by_value: bool) -> None:
-            if callable(obj):
+            if callable(obj) or isinstance(obj, types.ModuleType):
                 self.callables.append(obj)
             if by_value and isinstance(obj, type):
                 token = _class_tokens.setdefault(obj, uuid.uuid4().bytes)
@@ -95,7 +99,7 @@ class Packer:
                     reference = _shared_array, (len(self.arrays),)
                     self.arrays.append(obj)
                 else:
-                    if callable(obj):
+                    if callable(obj) or isinstance(obj, types.ModuleType):
                         self.callables.append(obj)
                     return None
                 self._references[id(obj)] = obj, reference
@@ -113,6 +117,32 @@ class Packer:
 
 
 # In the worker.
+
+
+def _closure_state(f: object) -> bytes:
+    """Bytes that change when a plain function changes its closure. Large arrays are left out."""
+    file = io.BytesIO()
+    if isinstance(f, types.FunctionType) and f.__closure__:
+        with contextlib.suppress(Exception):  # even part of a pickle shows most changes
+            _StatePickler(file, 5, buffer_callback=lambda x: x.raw().nbytes < 1 << 16).dump(f)
+    return file.getvalue()
+
+
+class _StatePickler(pickle.Pickler):
+    def persistent_id(self, obj: object) -> int | None:
+        # The file tells whose function it is, since a worker may not have imported its module.
+        if isinstance(obj, types.FunctionType) and is_users_file(obj.__code__.co_filename):
+            return None
+        return (
+            id(obj)
+            if callable(obj) or isinstance(obj, (types.ModuleType, jax.Array, np.memmap))
+            else None
+        )
+
+    def reducer_override(self, obj: object) -> Any:
+        if not isinstance(obj, types.FunctionType):
+            return NotImplemented
+        return list, (), None, (cell.cell_contents for cell in closure_of(obj).values())
 
 
 class _Loaded(NamedTuple):
@@ -137,6 +167,9 @@ class Unpacker:
         self._array_parcel = arrays
         self._arrays: list[jax.Array] = []
         self._checked: set[bytes] = set()
+
+    def clear(self) -> None:
+        self._cache.clear()
 
     def array(self, position: int) -> jax.Array:
         if not self._arrays or self._arrays[position].is_deleted():  # an item donated it
@@ -164,7 +197,7 @@ class Unpacker:
 
     def _has_changed(self, digest: bytes) -> bool:
         loaded = self._cache.get(digest)
-        return loaded is not None and closure_state(loaded.obj) != loaded.state
+        return loaded is not None and _closure_state(loaded.obj) != loaded.state
 
     def _load(self, digest: bytes) -> None:
         parcel = self.parcels[digest]
@@ -178,7 +211,7 @@ class Unpacker:
         ):
             self._cache.popitem(last=False)
         attributes = [(cls, dict(vars(cls))) for _, cls in classes]
-        self._cache[digest] = _Loaded(obj, attributes, size, closure_state(obj))
+        self._cache[digest] = _Loaded(obj, attributes, size, _closure_state(obj))
 
     def _remember(self, obj: object, token: bytes) -> None:
         if id(obj) not in self._tokens:

@@ -34,6 +34,8 @@ def pack_column(values: Sequence[Any], depth: int = 0) -> Iterable[Any] | None:
         return _pack_numpy(values)
     if kinds == {np.str_}:
         return _Strings(list(map(str, values)))
+    if kinds in ({tuple}, {dict}) and not any(values):
+        return [type(first)() for _ in values]
     if kinds in ({tuple}, {dict}) and depth < _DEEPEST:
         return _pack_records(values, depth)
     if is_concrete(first) and not is_key(first) and first.nbytes <= _SMALL:

@@ -7,7 +7,6 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,12 +14,12 @@ import numpy as np
 from pytree_types import ConfigVar
 
 from .._call import Call
-from .._captured import Variable, captured, is_importable, is_users
 from .._errors import describe
+from .._reach import Skim, is_importable, is_users
 from ._code import Packer
-from ._globals import to_send
-from ._pickler import MappedArrays, Parcel
+from ._pickler import Parcel
 from ._reporting import ReportSettings
+from ._state import State, Variables
 
 # JAX options that say where the caller's own arrays live.
 _NOT_FOR_WORKERS = re.compile(
@@ -40,20 +39,29 @@ class Job:
     code: dict[bytes, Parcel]
     arrays: Parcel
     shared: Parcel
-    context: Parcel  # module globals and ConfigVars
+    state: State
+    config_vars: Parcel
     argnums: tuple[int, ...]
+    own_generators: tuple[int | str, ...] | None  # as in `Call`
     keep_going: bool  # after an item fails
     is_timed: bool  # whether the caller wants each item's time
     takes_only_items: bool  # so the function can be called with no shared arguments to merge in
 
 
-def pack_job(call: Call, mapped: MappedArrays) -> tuple[Job, Packer, dict[str, float]]:
+def portable_config() -> dict[str, Any]:
+    """This thread's JAX options, but for those that mean nothing in another process."""
+    return {name: x for name, x in jax.config.values.items() if not _NOT_FOR_WORKERS.search(name)}
+
+
+def pack_job(call: Call, variables: Variables) -> tuple[Job, Packer, dict[str, float]]:
     """The job, what it refers to, and when each of its source files last changed."""
-    packer = Packer(mapped)
+    packer = Packer(variables.mapped)
     try:
         function = packer.pack_code(call.f, share=True)
     except Exception as error:
-        suspects = _used(captured([call.f]))
+        skim = Skim()
+        used = [part for part in skim.reach([skim.of(call.f)]) if part.place]
+        suspects = [(f"{x.label!r}, which the function uses,", x.read()) for x in used]
         raise TypeError(unpicklable(suspects[::-1], "the function", error)) from error
     try:
         shared = packer.pack_data(call.shared, share=True)
@@ -61,26 +69,24 @@ def pack_job(call: Call, mapped: MappedArrays) -> tuple[Job, Packer, dict[str, f
         suspects = [(call.name(position), value) for position, value in call.unmapped()]
         raise TypeError(unpicklable(suspects, "an argument", error)) from error
 
-    variables = [v for v in captured(packer.callables) if v.module and is_importable(v.module)]
     try:
-        settings = list(ConfigVar.active().items())
-        context = packer.pack_data((to_send(variables, mapped == "map"), settings), share=True)
+        config_vars = packer.pack_data(list(ConfigVar.active().items()), share=True)
+        variables.add(packer.callables)
+        state = variables.pack(variables.digests, packer, share=True)
         arrays = packer.pack_arrays()
     except Exception as error:
         suspects = [(call.name(position), value) for position, value in call.unmapped()]
-        suspects += _used(to_send(variables, mapped == "map"))
         raise TypeError(unpicklable(suspects, "a ConfigVar's value", error)) from error
-    users = [*packer.callables, *(v.value for v in variables if callable(v.value))]
-    modules = {v.module for v in variables} | {getattr(x, "__module__", None) for x in users}
+    modules = {place.module for place in variables.digests}
+    modules |= {getattr(x, "__module__", "") for x in packer.callables}
     stamps = {}
     for module in filter(is_users, modules):
         if module and is_importable(module):
             with contextlib.suppress(OSError):
                 stamps[module] = os.path.getmtime(str(sys.modules[module].__file__))
 
-    config = jax.config.values
     job = Job(
-        {name: config[name] for name in config if not _NOT_FOR_WORKERS.search(name)},
+        portable_config(),
         {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")},
         ReportSettings.current(),
         [os.path.abspath(entry) for entry in sys.path],
@@ -88,17 +94,15 @@ def pack_job(call: Call, mapped: MappedArrays) -> tuple[Job, Packer, dict[str, f
         packer.code,
         arrays,
         shared,
-        context,
+        state,
+        config_vars,
         call.argnums,
+        call.own_generators,
         call.options.on_error == "return",
         call.options.checkpoint is not None,
         not call.has_shared and call.argnums == tuple(sorted(call.argnums)),
     )
     return job, packer, stamps
-
-
-def _used(variables: Iterable[Variable]) -> list[tuple[str, Any]]:
-    return [(f"{v.name!r}, which the function uses,", v.value) for v in variables]
 
 
 def unpicklable(suspects: list[tuple[str, Any]], otherwise: str, error: Exception) -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,9 @@ from .._run import Item
 from ._code import Packer, originals, unpacker
 from ._columns import PLAIN, pack_column
 from ._job import unpicklable
+from ._pickler import Parcel
 from ._reporting import Report
+from ._state import Place, State, assign
 
 
 class Pickled(NamedTuple):
@@ -40,6 +43,8 @@ class Reply(NamedTuple):
     reports: Sequence[Report] = ()
     is_answer: bool = True
     wastes_accelerator: bool = False
+    has_unpacked: bool = True  # its chunk, with any state
+    lacks: Sequence[Place] = ()  # so the request must be made again, with their values
 
 
 def pack_chunk(call: Call, indices: Sequence[int], items: Sequence[Item], packer: Packer) -> bytes:
@@ -52,18 +57,53 @@ def pack_chunk(call: Call, indices: Sequence[int], items: Sequence[Item], packer
             suspects = [(call.name(i), x) for i, x in zip(call.argnums, item, strict=True)]
             return unpicklable(suspects, "this item", error)
 
+    def column(values: list[Any]) -> Iterable[Any] | None:
+        if callable(values[0]) and all(x is values[0] for x in values):
+            return _Repeated(packer.pack_data(values[0]), len(values))
+        return pack_column(values)
+
     try:
-        columns = [pack_column([item[i] for item in items]) for i in range(len(call.argnums))]
-    except RuntimeError:  # a deleted JAX array, which should fail only its own item
+        columns = [column([item[i] for item in items]) for i in range(len(call.argnums))]
+    except Exception:  # a deleted JAX array, for instance, which should fail only its own item
         columns = [None]
-    if all(column is not None for column in columns):
-        return pickle.dumps((indices, columns, None, {}), 5)
+    if all(x is not None for x in columns):
+        return pickle.dumps((indices, columns, None, packer.code), 5)
     return pickle.dumps((indices, None, list(map(pack, items)), packer.code), 5)
 
 
-def unpack_chunk(chunk: bytes) -> tuple[Sequence[int], list[Item | bytes | str]]:
-    """The indices and the items of a chunk. The code that came with it goes to the unpacker."""
-    indices, columns, items, unpacker.parcels.maps[0] = pickle.loads(chunk)
+@dataclasses.dataclass
+class _Repeated:
+    """A column of one function, as the tasks of an `Executor` often have."""
+
+    parcel: Parcel
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.repeat(self.parcel.load(), self.count)
+
+
+class _WithState(NamedTuple):
+    chunk: bytes
+    state: State
+    code: dict[bytes, Parcel]
+
+
+def with_state(chunk: bytes, state: State, packer: Packer) -> bytes:
+    """A chunk, with variables that its items reach and that the job did not bring."""
+    return pickle.dumps(_WithState(chunk, state, packer.code), 5)
+
+
+def unpack_chunk(
+    chunk: bytes, undo: contextlib.ExitStack
+) -> tuple[Sequence[int], list[Item | bytes | str]]:
+    """The indices and the items of a chunk. Its code goes to the unpacker, and its state is assigned."""
+    message, extra = pickle.loads(chunk), None
+    if isinstance(message, _WithState):
+        message, extra = pickle.loads(message.chunk), message
+    indices, columns, items, unpacker.parcels.maps[0] = message
+    if extra:
+        unpacker.parcels.maps[0].update(extra.code)
+        assign(extra.state, undo)
     return indices, items if columns is None else list(zip(*columns, strict=True))
 
 

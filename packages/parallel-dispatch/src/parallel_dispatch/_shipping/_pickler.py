@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import io
 import pickle
 import sys
@@ -17,9 +16,9 @@ import numpy as np
 from pytree_types.pickling import Pickler
 
 from .._arrays import is_key
-from .._captured import is_importable, is_users
 from .._compat import weakly_typed
 from .._memmap import FileView, file_view, writes_are_shared
+from .._reach import is_importable, is_users, lookup, name_of
 
 LARGE = 1 << 20  # bytes from which an array is shared and not copied
 _LruCached: Any = type(functools.cache(print))
@@ -100,7 +99,7 @@ class ArrayPickler(Pickler):
             obj.__name__ if isinstance(obj, types.ModuleType) else getattr(obj, "__module__", "")
         )
         if is_users(module):
-            if module != "__main__" and not is_importable(module):
+            if module != "__main__" and module in sys.modules and not is_importable(module):
                 cloudpickle.register_pickle_by_value(sys.modules[module])
         elif not isinstance(obj, (type, types.FunctionType)) and (name := name_of(obj)):
             return lookup, name  # a copy of jax.nn.relu would not equal the original
@@ -145,21 +144,6 @@ def random_key(data: jax.Array, impl: str) -> jax.Array:
 
 def cached_function(f: Callable[..., Any], options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(f)
-
-
-def lookup(module: str, name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
-
-
-def name_of(obj: object) -> tuple[str, str] | None:
-    """The module and the qualified name under which `lookup` finds this very object."""
-    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
-    if not (isinstance(module, str) and isinstance(name, str) and module in sys.modules):
-        return None
-    try:
-        return (module, name) if lookup(module, name) is obj else None
-    except AttributeError:
-        return None
 
 
 def dump(value: object, special: Override | None, share: bool = False) -> Parcel:

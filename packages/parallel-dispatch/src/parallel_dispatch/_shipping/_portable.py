@@ -19,14 +19,12 @@ import jax
 import numpy as np
 
 from .._arrays import NUMPY_NUMBERS, is_concrete, is_key
-from .._captured import is_users
 from .._compat import weakly_typed
+from .._reach import is_users, lookup, name_of
 from ._pickler import (
     ArrayPickler,
     cached_function,
     jax_array,
-    lookup,
-    name_of,
     numpy_array,
     random_key,
 )
@@ -41,12 +39,21 @@ def dumps_portable(value: object, local_code: LocalCode | None = None) -> bytes:
     if type(value) in _ATOMS:
         return pickle.dumps(value, 5)
     file = io.BytesIO()
-    dump_portable(value, file, local_code)
+    _PortablePickler(file, local_code or {}).dump(value)
     return file.getvalue()
 
 
-def dump_portable(value: object, file: IO[bytes], local_code: LocalCode | None = None) -> None:
-    _PortablePickler(file, local_code or {}).dump(value)
+def dump_without_code(value: object, file: IO[bytes]) -> None:
+    """Pickle data alone. A copy of a function or class would bring the values that it captures."""
+
+    def by_name(obj: Any, by_value: bool) -> Any:
+        if by_value and not isinstance(obj, type):
+            raise pickle.PicklingError(f"{obj!r} has no name")
+        return by_value and (lookup, (obj.__module__, obj.__qualname__))
+
+    pickler = _PortablePickler(file, {}, root=file)
+    pickler.special = by_name
+    pickler.dump(value)
 
 
 def loads_portable(

@@ -16,10 +16,10 @@ import numpy as np
 
 from .._compat import jax_has_started
 from .._errors import Failure
+from .._reach import Guarded
 from .._run import ItemFunction, bind, config_vars, run_chunk
 from ._code import unpacker
 from ._columns import PLAIN, pack_column, quick_copy
-from ._globals import assigned
 from ._job import Job
 from ._messages import (
     Reply,
@@ -29,6 +29,7 @@ from ._messages import (
 )
 from ._pickler import Parcel
 from ._reporting import Report, reporting_to_caller
+from ._state import Lacking, assign
 
 _PLATFORM_OPTIONS = ("jax_platforms", "jax_platform_name", "jax_default_device")
 _serving = False
@@ -91,16 +92,19 @@ class Runner:
             importlib.invalidate_caches()
             _configure(job.jax_config)
             unpacker.begin(job.code, job.arrays)
+            assign(job.state, self._scope)
             f = unpacker.code(job.function, comes_back=False)
             job.shared.load()  # so that a failure shows once, and not for each item
-            variables, settings = job.context.load()
-            self._scope.enter_context(assigned(variables))
             self._scope.enter_context(np.errstate(**job.numpy_errors))
             _configure(job.jax_config)  # imports may have defined options, or changed them
-            self._scope.enter_context(config_vars(dict(settings)))
+            self._scope.enter_context(config_vars(dict(job.config_vars.load())))
             self._scope.enter_context(reporting_to_caller(job.reporting, self._report))
+        except Lacking as lacking:
+            return pickle.dumps(Reply(lacks=lacking.places))
         except BaseException as error:
             return pickle.dumps(Reply([_pickled(Failure.raised(error))]))
+        if job.own_generators is not None:
+            f = Guarded(f, job.own_generators)
         if job.takes_only_items:
             self._call = lambda index, item: f(*item)
         else:  # each item loads its own copy, so that none sees another's changes
@@ -111,7 +115,12 @@ class Runner:
     def run(self, chunk: bytes) -> bytes:
         """Run a chunk of the current job, and give the reply."""
         start = time.perf_counter()
-        indices, items = unpack_chunk(chunk)
+        try:
+            indices, items = unpack_chunk(chunk, self._scope)
+        except Lacking as lacking:
+            return pickle.dumps(Reply(has_unpacked=False, lacks=lacking.places))
+        except Exception as error:  # it fails the first item, and the others are sent again
+            return pickle.dumps(Reply([_pickled(Failure.raised(error))], [0.0], has_unpacked=False))
         values, durations = run_chunk(self._run_item, indices, items, self._keep_going)
         self._cursor[0] = -1
         values = [_pickled(x) if type(x) is Failure else x for x in values]

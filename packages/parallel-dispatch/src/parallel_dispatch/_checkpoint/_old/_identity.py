@@ -1,7 +1,4 @@
-"""A digest of values that is the same in every run, as pickled bytes are not.
-
-Checkpoints store it, so any change to what it hashes is a new checkpoint format.
-"""
+"""How formats 1 and 2 knew a sweep and its items. Stored files hold these digests, so nothing changes."""
 
 from __future__ import annotations
 
@@ -9,35 +6,46 @@ import copyreg
 import enum
 import functools
 import hashlib
-import inspect
 import os
 import types
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from ._arrays import is_array, is_key
-from ._captured import closure_values
+from ..._arrays import is_array, is_key
+from ..._call import Call
+from ..._reach import closure_of, qualified_name
+from ..._run import Item
+from .._identity import TrialIds, bound_inputs
 
 
-def qualified_name(f: Any) -> str:
-    """The module and name of a function, of the one under a partial, or of an object's class."""
-    while isinstance(f, functools.partial):
-        f = f.func
-    if not hasattr(f, "__name__"):
-        f = type(f)
-    return f"{getattr(f, '__module__', None)}.{getattr(f, '__qualname__', f.__name__)}"
+def identify_sweep(call: Call, items: Iterable[tuple[int, object]] = ()) -> dict[str, str]:
+    """Format 1 also passed the `items`."""
+    inputs = [sorted(call.argnums), ("key", call.options.key), (None, bound_inputs(call.f))]
+    digests = map(digest, [*inputs, *items, *call.unmapped()])
+    return {
+        "function": qualified_name(call.f),
+        "inputs": hashlib.sha256(b"".join(sorted(digests))).hexdigest(),
+        "checkpoint_version": digest(call.options.checkpoint_version).hex(),
+    }
 
 
-def bound_inputs(f: object) -> Any:
-    """The values that a partial, a bound method or a callable object adds to each call."""
-    if isinstance(f, functools.partial):
-        return bound_inputs(f.func), f.args, f.keywords
-    wrapped = getattr(f, "__wrapped__", None)
-    if wrapped is not None and not inspect.ismethod(f):  # as in jax.jit(functools.partial(...))
-        return bound_inputs(wrapped)
-    return getattr(f, "__self__", None) if hasattr(f, "__name__") else f
+def old_ids(call: Call, sweep: Mapping[str, str]) -> Callable[[int, Item], bytes] | None:
+    """If a file was converted from format 2, a function that gives each item's id there in turn."""
+    if "format 2" not in sweep:
+        return None
+    ids = TrialIds(call, bytes.fromhex(sweep["format 2"]))
+
+    def next_id(index: int, item: Item) -> bytes:
+        try:
+            content = b"".join(sorted(map(digest, zip(call.argnums, item, strict=True))))
+        except Exception:  # so format 2 cannot have held it
+            return b""
+        return ids.next(index, content)
+
+    return next_id
 
 
 def digest(value: Any, parents: tuple[int, ...] = ()) -> bytes:
@@ -89,7 +97,8 @@ def _parts(value: Any) -> Any:
     if isinstance(value, types.FunctionType) and not hasattr(value, "__wrapped__"):
         # All lambdas have one name, and so do all closures of one function.
         code = value.__code__ if value.__name__ == "<lambda>" else None
-        return qualified_name(value), code, closure_values(value), value.__defaults__
+        closure = [cell.cell_contents for cell in closure_of(value).values()]
+        return qualified_name(value), code, closure, value.__defaults__
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if callable(value) and hasattr(value, "__name__"):

@@ -1,0 +1,103 @@
+"""Whose code something is, and the name under which it can be found."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+import types
+from typing import Any
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OURS = ("parallel_dispatch", "pytree_types", "multihost_sync")
+
+
+def is_users(module_name: object) -> bool:
+    """Whether a module is the user's own, and not an installed library."""
+    if not isinstance(module_name, str):
+        return False
+    package = module_name.partition(".")[0]
+    if package == "__main__":
+        return True
+    if package in _OURS or package in sys.builtin_module_names:
+        return False
+    for name in (module_name, package):
+        scope = getattr(sys.modules.get(name), "__dict__", {})
+        if place := scope.get("__file__") or next(iter(scope.get("__path__", ())), None):
+            return is_users_file(place)
+    return True  # it was made at run time
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users_file(file: str) -> bool:
+    if file.startswith((_STANDARD_LIBRARY, "<frozen ")):
+        return False
+    return {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def is_users_function(f: object) -> bool:
+    """Goes by the code's file, since a decorator copies the module of the function that it wraps."""
+    if not isinstance(f, types.FunctionType):
+        return False
+    module = f.__globals__.get("__name__")
+    if module == "__main__":
+        return True
+    return is_users_file(f.__code__.co_filename) and (module is None or is_users(module))
+
+
+def import_if_users(module_name: str) -> None:
+    """Import a module of the user's. A library is left alone, and so is a module that fails."""
+    with contextlib.suppress(Exception):
+        spec = importlib.util.find_spec(module_name.partition(".")[0])
+        if spec and is_users_file(spec.origin or next(iter(spec.submodule_search_locations or ""))):
+            importlib.import_module(module_name)
+
+
+def is_importable(module_name: str) -> bool:
+    """Whether a new process with this `sys.path` would import the same file by this name."""
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    return module_name != "__main__" and _is_found(module_name, file, tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_found(module_name: str, file: str | None, search_path: tuple[str, ...]) -> bool:
+    parts = module_name.split(".")
+    spec, path = None, None
+    for end in range(1, len(parts) + 1):
+        try:
+            specs = (finder.find_spec(".".join(parts[:end]), path) for finder in sys.meta_path)
+            spec = next(filter(None, specs), None)
+        except (AttributeError, ImportError, KeyError):
+            return False
+        if spec is None:
+            return False
+        path = list(spec.submodule_search_locations or ())
+    origin = spec and spec.origin
+    return bool(origin and file and os.path.realpath(origin) == os.path.realpath(file))
+
+
+def lookup(module: str, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def name_of(obj: object) -> tuple[str, str] | None:
+    """The module and the qualified name under which `lookup` finds this very object."""
+    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+    if not (isinstance(module, str) and isinstance(name, str) and module in sys.modules):
+        return None
+    try:
+        return (module, name) if lookup(module, name) is obj else None
+    except AttributeError:
+        return None
+
+
+def qualified_name(f: Any) -> str:
+    """The module and name of a function, of the one under a partial, or of an object's class."""
+    while isinstance(f, functools.partial):
+        f = f.func
+    if not hasattr(f, "__name__"):
+        f = type(f)
+    return f"{getattr(f, '__module__', None)}.{getattr(f, '__qualname__', f.__name__)}"
