@@ -68,7 +68,7 @@ def test_an_nnx_step_holds_no_table_sized_temporary(tx, temporary_bytes):
         optimizer.update(model, grads)
         return nnx.state((model, optimizer)), loss
 
-    assert temporary_bytes(step, state, BATCHES[0], donate=0) < 10**5
+    assert temporary_bytes(step, state, BATCHES[0], donate=0) < 10**6
 
 
 def test_nnx_arguments_shared_layers_and_new_variables(same):
@@ -180,4 +180,4 @@ def test_an_nnx_optimizer_returns_its_updates_without_copying_the_table(path, te
     updates = jax.jit(step)(state)[1]
     assert updates.ids.tolist() == [1, 3, 10**5]
     assert updates.rows.tolist() == [[-0.5] * 4, [-1] * 4, [0] * 4]
-    assert temporary_bytes(step, state, donate=0) < 10**4
+    assert temporary_bytes(step, state, donate=0) < 10**5

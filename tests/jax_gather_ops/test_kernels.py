@@ -45,7 +45,7 @@ def custom_calls(platform):
 @needs_compiler
 def test_kernels_are_chosen_on_cpu():
     assert jgo.kernel_info().active, jgo.kernel_info()
-    names = "gather", "bag", "merge", "update", "formula"
+    names = "gather", "bag", "merge", "update"
     assert custom_calls("cpu") >= {f"jgo_{name}" for name in names}
     with jgo.use_kernels(False):
         assert not any(name.startswith("jgo") for name in custom_calls("cpu"))
@@ -75,7 +75,7 @@ def test_kernels_newer_than_jaxlib_are_not_registered(kernels, monkeypatch):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_every_16_bit_float_is_widened_and_rounded_as_in_numpy(dtype, kernels):
     table = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 32)
-    ids, opt = np.arange(len(table)), jgo.optim.sgd(1.0)
+    ids, opt = np.arange(len(table)), jgo.optim.sgd(1.0, stochastic_rounding=False)
 
     @jax.jit
     def run(table, values):

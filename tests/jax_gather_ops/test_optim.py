@@ -53,7 +53,8 @@ def problem(normal):
     ],
 )
 def test_rules_are_lazy_optax(name, options, path, problem, same):
-    got = train(getattr(optim, name)(SCHEDULE, clip_norm=2.0, **options), *problem)
+    lazy = {} if name == "adagrad" else {"lazy": True}
+    got = train(getattr(optim, name)(SCHEDULE, clip_norm=2.0, **options, **lazy), *problem)
     theirs = optax.chain(optax.clip_by_global_norm(2.0), getattr(optax, name)(SCHEDULE, **options))
     same(got, lazily(theirs, *problem))
 
@@ -75,7 +76,9 @@ def test_adam_and_rowwise_adagrad_match_numpy(dtype, tol, path, normal, same):
             rowwise[i] -= 0.1 * g / np.sqrt(squares[i] + 1e-7)
     with jax.enable_x64(dtype == "float64"):
         grads = [RowGrad(ids, values, 6) for ids, values in zip(STEPS, rows, strict=True)]
-        got = [train(make(0.1), table, grads) for make in (optim.adam, optim.rowwise_adagrad)]
+        nearest = {"stochastic_rounding": False}
+        both = optim.adam(0.1, lazy=True, **nearest), optim.rowwise_adagrad(0.1, **nearest)
+        got = [train(opt, table, grads) for opt in both]
         same(got, [adam.astype(table.dtype), rowwise.astype(table.dtype)], tol)
 
 
@@ -84,7 +87,7 @@ def test_adam_matches_torch_sparse_adam(path, normal, same):
     table, steps = normal(10, 5), np.abs(STEPS)
     layer = torch.nn.Embedding.from_pretrained(torch.tensor(table), freeze=False, sparse=True)
     theirs = torch.optim.SparseAdam(layer.parameters(), lr=0.1, eps=1e-12)
-    opt = optim.adam(0.1, eps=1e-12)
+    opt = optim.adam(0.1, eps=1e-12, lazy=True)
     gradient = jgo.sparse_grad(lambda t, ids: jnp.sin(jgo.lookup(t, ids)).sum())
     step, state = jax.jit(lambda t, s, ids: opt.step(t, gradient(t, ids), s)), opt.init(table)
     for ids in steps:
@@ -132,8 +135,9 @@ ELEMENTWISE = {
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
-def test_from_optax(name, problem, same, standard_promotion):
-    same(train(optim.from_optax(ELEMENTWISE[name]), *problem), lazily(ELEMENTWISE[name], *problem))
+def test_from_optax_with_lazy(name, problem, same, standard_promotion):
+    opt = optim.from_optax(ELEMENTWISE[name], lazy=True)
+    same(train(opt, *problem), lazily(ELEMENTWISE[name], *problem))
 
 
 @pytest.mark.parametrize(
@@ -149,17 +153,17 @@ def test_from_optax(name, problem, same, standard_promotion):
         lambda rate: optax.MultiSteps(optax.adam(rate), 2),
     ],
 )
-def test_from_optax_refuses_the_others(make):
-    with pytest.raises(ValueError, match="not elementwise"):
-        optim.from_optax(make(0.1))
+def test_the_others_have_no_lazy_form(make, problem):
+    with pytest.raises(ValueError, match=r"no lazy form for params\['table'\]"):
+        train(optim.from_optax(make(0.1), lazy=True), *problem)
 
 
-def test_from_optax_refuses_a_labelled_or_masked_rule_at_the_first_step(problem):
+def test_a_labelled_or_masked_rule_is_judged_for_each_leaf(problem):
     labelled = optax.partition({"rows": optax.lamb(0.1), "whole": optax.sgd(0.1)}, LABELS)
     masked = optax.lars(0.1, trust_ratio_mask=lambda ps: jax.tree.map(lambda p: p.ndim > 1, ps))
-    for opt in map(optim.from_optax, (labelled, masked)):
-        with pytest.raises(ValueError, match="not elementwise: it applies `reduce_sum`"):
-            train(opt, *problem)
+    for rule in (labelled, masked):
+        with pytest.raises(ValueError, match="no lazy form .* it applies `reduce_sum`"):
+            train(optim.from_optax(rule, lazy=True), *problem)
 
 
 def test_a_decay_mask_sees_the_true_size_of_a_table():
@@ -178,23 +182,17 @@ def every_operation(g, p, xp):
 
 
 @pytest.mark.parametrize("row", [(), (3, 100)])
-def test_an_elementwise_optax_rule_runs_as_one_update(row, path, normal, same):
+def test_the_kernel_runs_every_operation(row, path, normal, same):
     rule = optax.stateless_with_tree_map(lambda g, p: every_operation(g, p, jnp))
-    opt = optim.from_optax(optax.chain(rule, optax.trace(0.5)))
+    opt = optim.from_optax(optax.chain(rule, optax.trace(0.5)), lazy=True)
     table, ids, rows = normal(400, *row), np.arange(1, 400, 2), normal(200, *row)
     table[1], rows[1], rows[2], table[7] = np.nan, np.nan, 0, 0
     args = table, RowGrad(np.append(ids, [-1, 400]), np.append(rows, rows[:2], 0), 400)
     traced = jax.jit(opt.step).trace(*args, opt.init(table))
-    assert str(traced.jaxpr).count("jgo_update") == 1
+    assert ("@jgo_update" in traced.lower().as_text()) == (path == "kernels")
     updates = np.zeros_like(table)
     updates[ids] = every_operation(rows, table[ids], np)
     same(traced.lower().compile()(*args, opt.init(table)), (table + updates, updates))
-
-
-def test_a_guarded_adam_chain_runs_as_one_update():
-    opt, table = optim.from_optax(ELEMENTWISE["clipped_and_guarded"]), np.ones((6, 2), np.float32)
-    jaxpr = jax.make_jaxpr(opt.step)(table, RowGrad([1], table[:1], 6), opt.init(table))
-    assert str(jaxpr).count("jgo_update") == 1
 
 
 def test_an_optax_chain_under_grad_export_and_shard_map(normal, same, need_devices):
@@ -295,11 +293,9 @@ def test_apply_if_finite_skips_an_overflow():
     assert (new.tolist(), state.notfinite_count) == ([1, 1, 1], 1)
 
 
-@pytest.mark.parametrize(
-    "make", [optim.adam, lambda rate, **o: optim.from_optax(optax.adam(rate), **o)]
-)
-def test_small_steps_move_a_bfloat16_row_with_stochastic_rounding(make):
-    opt = make(1e-3, stochastic_rounding=True)
+@pytest.mark.parametrize("make", [optim.adam, lambda rate: optim.from_optax(optax.adam(rate))])
+def test_small_steps_move_a_bfloat16_row_by_default(make):
+    opt = make(1e-3)
     params = [jnp.ones((2, 256), jnp.bfloat16), jnp.ones(256, jnp.bfloat16)]
     grads = [RowGrad([0], jnp.ones((1, 256)), 2, dtype=jnp.bfloat16), params[1]]
     step = lambda _, carry: opt.step(carry[0], grads, carry[1])
@@ -354,7 +350,16 @@ def test_no_table_sized_temporary(name, dtype, activation, path, temporary_bytes
         return *opt.step(table, grad, state), value
 
     state = jax.eval_shape(opt.init, table)
-    assert temporary_bytes(step, table, state, np.arange(64), donate=(0, 1)) < 10**5
+    # The table has 64 MB, and its stamps 4. This leaves room for the ring of missed steps.
+    assert temporary_bytes(step, table, state, np.arange(64), donate=(0, 1)) < 10**6
+
+
+@pytest.mark.parametrize("name", OPTIMISERS)
+def test_the_kernel_runs_the_rule(name, kernels):
+    opt, table = OPTIMISERS[name], np.ones((6, 2), jnp.bfloat16)
+    lowered = jax.jit(opt.step).lower(table, RowGrad([1], table[:1], 6), opt.init(table))
+    assert "@jgo_update" in lowered.as_text()
+    assert "stablehlo.scatter" not in lowered.as_text()
 
 
 @pytest.mark.parametrize("distinct", [1100, 300])

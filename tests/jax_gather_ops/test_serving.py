@@ -112,7 +112,7 @@ def test_tables_and_hashing_export_for_any_batch_size(ragged, same):
     tables = jgo.Tables({"t": jgo.TableSpec(7, 2)}, features, key=jax.random.key(0))
 
     def read(ids, lengths):
-        rows = jgo.hash_ids(ids, 7)
+        rows = jgo.hash_ids(ids, 7, high=0)
         if ragged:
             return tables({"one": rows[:, 0], "many": rows.ravel()}, lengths={"many": lengths})
         return tables({"one": rows[:, 0], "many": rows})

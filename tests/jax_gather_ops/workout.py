@@ -17,8 +17,8 @@ OPTIMISERS = [
     jgo.optim.adagrad(0.1),
     jgo.optim.rowwise_adagrad(0.1),
     jgo.optim.ftrl(0.1, l1=0.1),
-    jgo.optim.from_optax(optax.amsgrad(0.1)),
-    jgo.optim.adamw(0.1),
+    jgo.optim.from_optax(optax.amsgrad(0.1), lazy=True),
+    jgo.optim.adamw(0.1, stochastic_rounding=False),
 ]
 
 
@@ -33,6 +33,11 @@ def exercise(table, ids, rows, offsets):
     ]
     optimisers = OPTIMISERS if table.dtype == jnp.float32 else OPTIMISERS[-1:]
     outs += [opt.step(table, grad, opt.init(table))[0] for opt in optimisers]
+    bags = jgo.sparse_grad(
+        lambda t: jgo.bag(t, ids, weights=rows[:, 0], offsets=[0, 7], mode="zero").sum()
+    )
+    plain = jgo.optim.sgd(1.0, stochastic_rounding=False)
+    outs.append(plain.step(table, bags(table), plain.init(table))[0])
     rounding = jgo.optim.sgd(2.0**-7, stochastic_rounding=True)
     outs.append(rounding.step(table, grad, rounding.init(table))[0])
     # Whole numbers that span the codes, so that decoding them is exact too.

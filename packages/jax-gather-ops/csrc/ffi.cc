@@ -48,14 +48,6 @@ std::optional<Type> TypeOf(const Any& buffer) {
   }
 }
 
-std::optional<Rule> RuleOf(std::string_view name) {
-  constexpr std::string_view kNames[] = {
-      "set", "sgd", "momentum", "adagrad", "rowwise_adagrad", "adam", "ftrl"};
-  const auto found = std::find(std::begin(kNames), std::end(kNames), name);
-  if (found == std::end(kNames)) return std::nullopt;
-  return static_cast<Rule>(found - kNames);
-}
-
 // Whether `buffer` has `count` values of the type that a table of `type` is summed in.
 bool Holds(const Any& buffer, Type type, int64_t count) {
   return buffer.element_type() == (type == Type::kF64 ? ffi::F64 : ffi::F32) &&
@@ -134,145 +126,154 @@ ffi::Error RunBag(ffi::ThreadPool pool, Any table, ffi::BufferR2<ffi::S32> ids, 
   return ffi::Error::Success();
 }
 
-ffi::Error RunMerge(ffi::ThreadPool pool, Ids ids, Any rows, ffi::Result<Ids> out_ids,
-                    ffi::Result<Any> out_rows, int64_t num_rows) {
-  const auto type = TypeOf(rows);
-  const int64_t total = ids.element_count(), size = rows.element_count();
-  JGO_REQUIRE(type && size > 0 && total > 0 && size % total == 0 && ids.dimensions().size() > 0);
-  JGO_REQUIRE(Holds(rows, *type, size) && Holds(*out_rows, *type, size));
-  const int64_t count = ids.dimensions().back(), row_bytes = rows.size_bytes() / total;
-  JGO_REQUIRE(out_ids->element_count() == ids.element_count());
-  JGO_REQUIRE(count <= INT32_MAX && num_rows <= INT32_MAX);
-  UseHugePagesForResult(out_rows->untyped_data(), out_rows->size_bytes());
-  for (int64_t line = 0; line < total; line += count) {
-    const Grouping by_id(ids.typed_data() + line, count, num_rows);
-    const Groups groups = {*type, by_id.entries.data(), by_id.starts.data(),
-                           static_cast<const char*>(rows.untyped_data()) + line * row_bytes,
-                           size / total};
-    int32_t* unique = out_ids->typed_data() + line;
-    char* merged = static_cast<char*>(out_rows->untyped_data()) + line * row_bytes;
-    ParallelFor(pool, count, count * row_bytes, [&](int64_t begin, int64_t end) {
-      const int64_t split = std::clamp(by_id.size(), begin, end);
-      for (int64_t i = begin; i < split; ++i) unique[i] = by_id.entries[by_id.starts[i]].id;
-      Best().merge(groups, merged, begin, split);
-      std::fill(unique + split, unique + end, num_rows);
-      std::memset(merged + split * row_bytes, 0, (end - split) * row_bytes);
-    });
+// A gradient as `Rows` in _backends/rows.py holds it. Empty `sources` or `weights` mean none.
+struct Gradient {
+  Ids ids;
+  Any rows;
+  Ids sources;
+  Any weights;
+
+  ffi::Error Check(int64_t width) const {
+    const auto type = TypeOf(rows);
+    const int64_t count = ids.element_count(), size = rows.element_count();
+    JGO_REQUIRE(type && Holds(rows, *type, size) && count > 0 && count <= INT32_MAX);
+    JGO_REQUIRE(width > 0 && size > 0 && size % width == 0);
+    const int64_t listed = sources.element_count() ? sources.element_count() : size / width;
+    JGO_REQUIRE(listed == count && (!weights.element_count() || Holds(weights, *type, count)));
+    return ffi::Error::Success();
   }
+
+  Groups By(const Grouping& by_id, int64_t width) const {
+    return {*TypeOf(rows),
+            by_id.entries(),
+            by_id.num_entries(),
+            by_id.starts(),
+            rows.untyped_data(),
+            static_cast<int64_t>(rows.element_count()) / width,
+            width,
+            sources.element_count() ? sources.typed_data() : nullptr,
+            weights.element_count() ? weights.untyped_data() : nullptr};
+  }
+};
+
+ffi::Error RunMerge(ffi::ThreadPool pool, Ids ids, Any rows, Ids sources, Any weights,
+                    ffi::Result<Ids> out_ids, ffi::Result<Any> out_rows, int64_t num_rows) {
+  const Gradient grad = {ids, rows, sources, weights};
+  const int64_t count = ids.element_count();
+  JGO_REQUIRE(count > 0 && out_ids->element_count() == ids.element_count() && num_rows <= INT32_MAX);
+  const int64_t width = out_rows->element_count() / count;
+  if (const auto error = grad.Check(width); error.failure()) return error;
+  JGO_REQUIRE(Holds(*out_rows, *TypeOf(rows), count * width));
+  UseHugePagesForResult(out_rows->untyped_data(), out_rows->size_bytes());
+
+  const Grouping by_id(pool, ids.typed_data(), count, num_rows);
+  const Groups groups = grad.By(by_id, width);
+  const int64_t row_bytes = out_rows->size_bytes() / count;
+  int32_t* unique = out_ids->typed_data();
+  char* merged = static_cast<char*>(out_rows->untyped_data());
+  ParallelFor(pool, count, count * row_bytes, [&](int64_t begin, int64_t end) {
+    const int64_t split = std::clamp(by_id.size(), begin, end);
+    for (int64_t i = begin; i < split; ++i) unique[i] = groups.entries[groups.starts[i]].id;
+    Best().merge(groups, merged, begin, split);
+    std::fill(unique + split, unique + end, num_rows);
+    std::memset(merged + split * row_bytes, 0, (end - split) * row_bytes);
+  });
   return ffi::Error::Success();
 }
 
-// `arrays` are the table and the rule's slots. XLA gives each the same memory as its result.
-ffi::Error RunUpdate(ffi::ThreadPool pool, Ids ids, Any rows, Any hyper, ffi::RemainingArgs arrays,
-                     ffi::RemainingRets results, std::string_view rule_name) {
-  const auto rule = RuleOf(rule_name);
-  JGO_REQUIRE(rule && arrays.size() == 1u + SlotCount(*rule) && results.size() == arrays.size());
+// `inputs` are the table, its slots and, if there are `factors`, the rows' stamps. XLA gives each
+// the same memory as its result. The rule is `steps` of five numbers each, on `num_values` values.
+ffi::Error RunUpdate(ffi::ThreadPool pool, Ids ids, Any rows, Ids sources, Any weights, Any scalars,
+                     ffi::BufferR0<ffi::U32> seed, Any factors, ffi::BufferR0<ffi::S32> now,
+                     ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+                     ffi::Span<const int32_t> steps, ffi::Span<const int32_t> results,
+                     int64_t num_values, bool rounds) {
+  const bool stamped = factors.element_count();
+  const int64_t num_arrays = results.size();
+  JGO_REQUIRE(num_arrays > 0 && inputs.size() == results.size() + stamped);
+  JGO_REQUIRE(outputs.size() == inputs.size());
   std::vector<Any> outs;
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    const auto in = arrays.get<Any>(i);
-    auto out = results.get<Any>(i);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto in = inputs.get<Any>(i);
+    auto out = outputs.get<Any>(i);
     JGO_REQUIRE(in.has_value() && out.has_value());
     outs.push_back(*out.value());
     JGO_REQUIRE(in->untyped_data() == outs[i].untyped_data());
   }
-  const auto type = TypeOf(outs[0]);
-  const int64_t count = ids.element_count(), size = outs[0].element_count();
-  JGO_REQUIRE(type && IsTable(outs[0]) && count <= INT32_MAX);
-  const int64_t num_rows = outs[0].dimensions()[0], width = size / num_rows;
-  JGO_REQUIRE(Holds(rows, *type, count * width));
-  // For stochastic rounding, the two 16-bit halves of a seed follow the rule's scalars.
-  const int scalars = ScalarCount(*rule);
-  const bool stochastic = *type != Type::kF64 && Holds(hyper, *type, scalars + 2);
-  JGO_REQUIRE(stochastic || Holds(hyper, *type, scalars));
-  const auto half = [&](int i) {
-    return static_cast<uint32_t>(static_cast<const float*>(hyper.untyped_data())[scalars + i]);
-  };
+  JGO_REQUIRE(IsTable(outs[0]));
+  const int64_t num_rows = outs[0].dimensions()[0], width = outs[0].element_count() / num_rows;
+  const Gradient grad = {ids, rows, sources, weights};
+  if (const auto error = grad.Check(width); error.failure()) return error;
+  const Type type = *TypeOf(rows);
+  const int64_t num_scalars = scalars.element_count();
+  JGO_REQUIRE(Holds(scalars, type, num_scalars));
 
-  const Grouping by_id(ids.typed_data(), count, num_rows);
-  Update job = {{*type, by_id.entries.data(), by_id.starts.data(), rows.untyped_data(), width},
-                *rule,
-                hyper.untyped_data(),
-                outs[0].untyped_data(),
-                {},
-                stochastic,
-                stochastic ? half(0) << 16 | half(1) : 0};
-  for (size_t i = 1; i < outs.size(); ++i) {
-    JGO_REQUIRE(Holds(outs[i], *type, *rule == Rule::kRowwiseAdagrad ? num_rows : size));
-    job.slots[i - 1] = outs[i].untyped_data();
+  std::vector<Array> arrays;
+  for (int64_t i = 0; i < num_arrays; ++i) {
+    const auto stored = TypeOf(outs[i]);
+    const int64_t size = outs[i].element_count(), row_bytes = outs[i].size_bytes() / num_rows;
+    JGO_REQUIRE(stored && (*stored == Type::kF64) == (type == Type::kF64));
+    JGO_REQUIRE(size == num_rows * width || size == num_rows);
+    arrays.push_back({*stored, outs[i].untyped_data(), row_bytes, size < num_rows * width});
   }
-  const int64_t bytes = rows.size_bytes() + by_id.size() * outs.size() * (width * 4 + 64);
+  int64_t num_stamps = 0, num_factors = 0;
+  if (stamped) {
+    num_stamps = factors.dimensions().size() == 2 ? factors.dimensions()[0] : 1;
+    num_factors = factors.element_count() / num_stamps;
+    JGO_REQUIRE(Holds(factors, type, num_stamps * num_factors));
+    JGO_REQUIRE(outs.back().element_type() == ffi::S32);
+    JGO_REQUIRE(static_cast<int64_t>(outs.back().element_count()) == num_rows);
+  }
+
+  const auto is_block = [&](int32_t number) { return number >= 0 && number < num_values; };
+  const auto is_value = [&](int32_t number) { return number >= -num_scalars && number < num_values; };
+  JGO_REQUIRE(steps.size() % 5 == 0 && num_values > num_arrays + num_factors);
+  JGO_REQUIRE(std::all_of(results.begin(), results.end(), is_block));
+  std::vector<Step> checked;
+  for (const int32_t* step = steps.begin(); step < steps.end(); step += 5) {
+    const auto operation = static_cast<Operation>(step[0]);
+    JGO_REQUIRE(operation >= Operation::kAdd && operation <= Operation::kRowSum);
+    JGO_REQUIRE(is_block(step[1]) && std::all_of(step + 2, step + 5, is_value));
+    JGO_REQUIRE(operation != Operation::kRowSum || is_block(step[2]));
+    checked.push_back({operation, step[1], {step[2], step[3], step[4]}});
+  }
+
+  const Grouping by_id(pool, ids.typed_data(), ids.element_count(), num_rows);
+  const int64_t multiples = (std::max(width, kBlockElements) + kBlockMultiple - 1) / kBlockMultiple;
+  const Update job = {grad.By(by_id, width),
+                      arrays.data(),
+                      results.begin(),
+                      scalars.untyped_data(),
+                      checked.data(),
+                      num_arrays,
+                      num_scalars,
+                      static_cast<int64_t>(checked.size()),
+                      multiples * kBlockMultiple,
+                      rounds,
+                      *seed.typed_data(),
+                      stamped ? static_cast<int32_t*>(outs.back().untyped_data()) : nullptr,
+                      factors.untyped_data(),
+                      num_stamps,
+                      num_factors,
+                      *now.typed_data()};
+  const int64_t touched = by_id.size() * (width * 4 + 64);
   for (const Any& array : outs) {
-    UseHugePagesForTable(array.untyped_data(), array.size_bytes(), bytes / outs.size(),
-                         /*training=*/true);
+    UseHugePagesForTable(array.untyped_data(), array.size_bytes(), touched, /*training=*/true);
   }
+  const int64_t bytes = by_id.num_entries() * width * 4 + num_arrays * touched;
+  const int64_t elements = num_scalars * kBlockMultiple + num_values * job.block;
   ParallelFor(pool, by_id.size(), bytes, [&](int64_t begin, int64_t end) {
-    std::vector<double> scratch(width);
+    struct alignas(64) Line {
+      char bytes[64];
+    };
+    std::vector<Line> scratch(elements * (type == Type::kF64 ? 8 : 4) / sizeof(Line));
     Best().update(job, scratch.data(), begin, end);
   });
   return ffi::Error::Success();
 }
 
-// As RunUpdate, for a rule that is given as `steps` of four numbers each. With `reports`, the
-// last array is not a table, but has a row for each id.
-ffi::Error RunFormula(ffi::ThreadPool pool, Ids ids, Any rows, Any scalars,
-                      ffi::RemainingArgs arrays, ffi::RemainingRets outs,
-                      ffi::Span<const int32_t> steps, ffi::Span<const int32_t> results,
-                      bool reports) {
-  const int64_t count = ids.element_count(), num_scalars = scalars.element_count();
-  const int64_t num_tables = static_cast<int64_t>(arrays.size()) - reports;
-  JGO_REQUIRE(num_tables > 0 && outs.size() == arrays.size() && results.size() == arrays.size());
-  const auto table = arrays.get<Any>(0);
-  JGO_REQUIRE(table.has_value() && IsTable(*table) && count <= INT32_MAX);
-  const int64_t num_rows = table->dimensions()[0], width = table->element_count() / num_rows;
-  JGO_REQUIRE(Holds(rows, Type::kF32, count * width) && Holds(scalars, Type::kF32, num_scalars));
-  std::vector<float*> data;
-  for (int64_t i = 0; i < num_tables + reports; ++i) {
-    const auto in = arrays.get<Any>(i);
-    auto out = outs.get<Any>(i);
-    JGO_REQUIRE(in.has_value() && out.has_value());
-    JGO_REQUIRE(in->untyped_data() == out.value()->untyped_data());
-    JGO_REQUIRE(Holds(*out.value(), Type::kF32, (i < num_tables ? num_rows : count) * width));
-    data.push_back(static_cast<float*>(in->untyped_data()));
-    if (i == num_tables) break;
-    UseHugePagesForTable(data[i], in->size_bytes(), rows.size_bytes(), /*training=*/true);
-  }
-
-  JGO_REQUIRE(steps.size() % 4 == 0);
-  std::vector<Step> checked;
-  int64_t num_values = 1 + num_tables + num_scalars;
-  const auto is_known = [&](int32_t number) { return number >= 0 && number < num_values; };
-  for (const int32_t* step = steps.begin(); step < steps.end(); step += 4, ++num_values) {
-    JGO_REQUIRE(step[0] >= 0 && step[0] <= static_cast<int32_t>(Operation::kSelect));
-    JGO_REQUIRE(std::all_of(step + 1, step + 4, is_known));
-    checked.push_back({static_cast<Operation>(step[0]), {step[1], step[2], step[3]}});
-  }
-  JGO_REQUIRE(std::all_of(results.begin(), results.end(), is_known));
-
-  const Grouping by_id(ids.typed_data(), count, num_rows);
-  const Groups groups = {Type::kF32, by_id.entries.data(), by_id.starts.data(),
-                         rows.untyped_data(), width};
-  const Formula job = {groups,
-                       data.data(),
-                       static_cast<const float*>(scalars.untyped_data()),
-                       checked.data(),
-                       num_tables,
-                       num_scalars,
-                       static_cast<int64_t>(checked.size()),
-                       results.begin(),
-                       reports ? data.back() : nullptr};
-  const int64_t bytes = rows.size_bytes() + by_id.size() * num_tables * (width * 4 + 64);
-  ParallelFor(pool, by_id.size(), bytes, [&](int64_t begin, int64_t end) {
-    struct alignas(64) Block {
-      float elements[kFormulaBlock];
-    };
-    std::vector<Block> values(num_values);
-    std::vector<float> scratch(width);
-    Best().formula(job, reinterpret_cast<float*>(values.data()), scratch.data(), begin, end);
-  });
-  return ffi::Error::Success();
-}
-
 auto WithPool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+auto WithGradient() { return WithPool().Arg<Ids>().Arg<Any>().Arg<Ids>().Arg<Any>(); }
 
 }  // namespace
 
@@ -287,15 +288,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jgo_bag, RunBag,
                                   .Attr<bool>("fill_below").Attr<bool>("fill_above")
                                   .Attr<int64_t>("bits"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jgo_merge, RunMerge,
-                              WithPool().Arg<Ids>().Arg<Any>().Ret<Ids>().Ret<Any>()
-                                  .Attr<int64_t>("num_rows"));
+                              WithGradient().Ret<Ids>().Ret<Any>().Attr<int64_t>("num_rows"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jgo_update, RunUpdate,
-                              WithPool().Arg<Ids>().Arg<Any>().Arg<Any>().RemainingArgs()
-                                  .RemainingRets().Attr<std::string_view>("rule"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jgo_formula, RunFormula,
-                              WithPool().Arg<Ids>().Arg<Any>().Arg<Any>().RemainingArgs()
-                                  .RemainingRets().Attr<ffi::Span<const int32_t>>("steps")
-                                  .Attr<ffi::Span<const int32_t>>("results").Attr<bool>("reports"));
+                              WithGradient().Arg<Any>().Arg<ffi::BufferR0<ffi::U32>>().Arg<Any>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>().RemainingArgs().RemainingRets()
+                                  .Attr<ffi::Span<const int32_t>>("steps")
+                                  .Attr<ffi::Span<const int32_t>>("results")
+                                  .Attr<int64_t>("num_values").Attr<bool>("rounds"));
 
 extern "C" int jgo_ffi_version() { return XLA_FFI_API_MAJOR * 1000 + XLA_FFI_API_MINOR; }
 extern "C" const char* jgo_instructions() { return Best().instructions; }

@@ -8,32 +8,47 @@
 namespace jgo {
 namespace {
 
-inline Entry FirstEntry(const Groups& groups, int64_t group) {
-  return groups.entries[groups.starts[group]];
+constexpr int64_t kEntriesAhead = 16;
+
+// Calls f(Lanes<width>) for the narrowest rows, whose loops then fold away, and else f(Lanes<0>).
+template <class F>
+void WithNarrowWidth(int64_t width, F f) {
+  switch (width) {
+    case 1: return f(Lanes<1>{});
+    case 2: return f(Lanes<2>{});
+    case 4: return f(Lanes<4>{});
+    default: return f(Lanes<0>{});
+  }
 }
 
-template <class A>
-const A* FirstRow(const Groups& groups, int64_t group) {
-  return static_cast<const A*>(groups.rows) + FirstEntry(groups, group).position * groups.width;
+inline int64_t IdOfGroup(const Groups& groups, int64_t group) {
+  return groups.entries[groups.starts[group]].id;
 }
 
-// The sum of a group's rows: the row itself if it is alone, else written to `out`.
-template <class A>
-const A* SumGroup(const Groups& groups, int64_t group, A* out) {
-  const int64_t width = groups.width, first = groups.starts[group], last = groups.starts[group + 1];
+// Writes the weighted sum of a group's rows to `out`. kWidth is their width, or 0 if it is not known.
+template <int kWidth, class A>
+inline void SumGroup(const Groups& groups, int64_t group, A* out) {
+  const int64_t width = kWidth ? kWidth : groups.width;
+  const int64_t first = groups.starts[group], last = groups.starts[group + 1];
+  const A* rows = static_cast<const A*>(groups.rows);
+  const A* weights = static_cast<const A*>(groups.weights);
   const auto row = [&](int64_t i) {
-    return static_cast<const A*>(groups.rows) + groups.entries[i].position * width;
+    const uint32_t position = groups.entries[i].position;
+    const uint32_t source = groups.sources ? groups.sources[position] : position;
+    return rows + (source < groups.num_rows ? source : 0) * width;
   };
-  const A* sum = row(first);
-  for (int64_t i = first + 1; i < last; ++i, sum = out) {
-    if (i + 4 < last) Prefetch(row(i + 4), HeadBytes(width * sizeof(A)));
+  for (int64_t i = first; i < last; ++i) {
+    if (i + kEntriesAhead < groups.num_entries) {
+      Prefetch(row(i + kEntriesAhead), HeadBytes(width * sizeof(A)));
+    }
     const A* next = row(i);
+    const A weight = weights ? weights[groups.entries[i].position] : A{1};
     InBlocks<kVectorBytes / sizeof(A)>(width, [=](auto lanes, int64_t at) {
       constexpr int N = decltype(lanes)::value;
-      Store<N>(out + at, Load<N>(sum + at) + Load<N>(next + at));
+      const auto term = weight * Load<N>(next + at);
+      Store<N>(out + at, i == first ? term : Load<N>(out + at) + term);
     });
   }
-  return sum;
 }
 
 }  // namespace

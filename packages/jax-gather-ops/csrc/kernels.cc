@@ -2,8 +2,8 @@
 // function template of the standard library: the linker would keep one copy for all the sets.
 #include "kernels.h"
 
-#include "formula.h"
 #include "groups.h"
+#include "update.h"
 #include "vectors.h"
 
 namespace jgo {
@@ -21,7 +21,7 @@ inline bool Filled(int32_t id, Fill fill) { return id < 0 ? fill.below : fill.ab
 // How many rows ahead to prefetch, so that about 16 kB are always on their way.
 constexpr int64_t RowsAhead(int64_t bytes) { return Clamp(16384 / bytes, 4, 64); }
 
-constexpr int64_t kQuantizedRowsAhead = 32, kGroupsAhead = 8;
+constexpr int64_t kQuantizedRowsAhead = 32;
 
 // Calls f(a stored value, a value of the type that it is summed in).
 template <class F>
@@ -224,126 +224,17 @@ void PoolQuantizedBags(const Bag& job, int bits, int64_t begin, int64_t end) {
   bits == 8 ? SumQuantizedBags<8>(job, begin, end) : SumQuantizedBags<4>(job, begin, end);
 }
 
+template <int kWidth, class A>
+void SumGroups(const Groups groups, A* merged, int64_t begin, int64_t end) {
+  for (int64_t group = begin; group < end; ++group) {
+    SumGroup<kWidth>(groups, group, merged + group * groups.width);
+  }
+}
+
 void MergeRows(const Groups& groups, void* merged, int64_t begin, int64_t end) {
-  WithType(groups.type, [&](auto, auto summed) {
-    using A = decltype(summed);
-    for (int64_t group = begin; group < end; ++group) {
-      if (group + kGroupsAhead < end) {
-        const A* next = FirstRow<A>(groups, group + kGroupsAhead);
-        Prefetch(next, HeadBytes(groups.width * sizeof(A)));
-      }
-      A* out = static_cast<A*>(merged) + group * groups.width;
-      const A* sum = SumGroup(groups, group, out);
-      if (sum != out) __builtin_memcpy(out, sum, groups.width * sizeof(A));
-    }
-  });
-}
-
-// The rules of _backends/rules.py, for one row. `h` holds the rule's scalars. `counter` is the
-// row's first random counter for stochastic rounding, or null to round to nearest.
-template <Rule kRule, class T, class A>
-inline void UpdateRow(const A* h, int64_t width, const A* grad, T* param, A* first, A* second,
-                      const uint32_t* counter) {
-  A rate = h[0];
-  if constexpr (kRule == Rule::kRowwiseAdagrad) {
-    Vec<A, kVectorBytes / sizeof(A)> wide = {};
-    constexpr int kLanes = sizeof(wide) / sizeof(A);
-    int64_t at = 0;
-    for (; at + kLanes <= width; at += kLanes) {
-      wide += Load<kLanes>(grad + at) * Load<kLanes>(grad + at);
-    }
-    A squares = 0;
-    for (int i = 0; i < kLanes; ++i) squares += wide[i];
-    for (; at < width; ++at) squares += grad[at] * grad[at];
-    *first += squares / width;
-    rate = *first > 0 ? rate / Root(*first + h[1]) : 0;
-  }
-  InBlocks<kVectorBytes / sizeof(A)>(width, [=](auto lanes, int64_t at) {
-    constexpr int N = decltype(lanes)::value;
-    using V = Vec<A, N>;
-    const V g = Load<N>(grad + at), p = Load<N>(param + at);
-    V direction = g;
-    if constexpr (kRule == Rule::kMomentum) {
-      const V trace = g + h[1] * Load<N>(first + at);
-      Store<N>(first + at, trace);
-      direction = h[2] * g + h[3] * trace;
-    } else if constexpr (kRule == Rule::kAdagrad) {
-      const V squares = Load<N>(first + at) + g * g;
-      Store<N>(first + at, squares);
-      direction = g * (squares > 0 ? 1 / Root<N>(squares + h[1]) : V{});
-    } else if constexpr (kRule == Rule::kAdam) {
-      const V m = h[1] * Load<N>(first + at) + h[3] * g;
-      const V v = h[2] * Load<N>(second + at) + h[4] * g * g;
-      Store<N>(first + at, m);
-      Store<N>(second + at, v);
-      direction = m * h[5] / (Root<N>(v * h[6]) + h[7]) + h[8] * p;
-    }
-    V updated = kRule == Rule::kSet ? g : p - rate * direction;
-    if constexpr (kRule == Rule::kFtrl) {
-      if (!(rate > 0)) return;
-      const V before = Load<N>(first + at), squares = before + g * g, root = Root<N>(squares);
-      const V linear = Load<N>(second + at) + g - (root - Root<N>(before)) / rate * p;
-      Store<N>(first + at, squares);
-      Store<N>(second + at, linear);
-      const V clipped = linear > h[1] ? V{} + h[1] : linear < -h[1] ? V{} - h[1] : linear;
-      const V curvature = (h[3] + root) / rate + h[2];
-      updated = curvature == 0 ? p : (clipped - linear) / curvature;
-    }
-    if constexpr (sizeof(T) == 2) {
-      if (counter) updated = RoundStochastically<T, N>(updated, *counter + at);
-    }
-    Store<N>(param + at, updated);
-  });
-}
-
-template <Rule kRule, class T, class A>
-void UpdateGroups(const Update job, A* scratch, int64_t begin, int64_t end) {
-  constexpr int kSlots = SlotCount(kRule);
-  const Groups& groups = job.groups;
-  const int64_t width = groups.width, slot_width = kRule == Rule::kRowwiseAdagrad ? 1 : width;
-  const int64_t head = HeadBytes(width * sizeof(A)) / sizeof(A);
-  const int64_t ahead = RowsAhead(width * sizeof(A) * (kSlots + 2));
-  const auto param = [&](int64_t id) { return static_cast<T*>(job.table) + id * width; };
-  const auto slot = [&](int k, int64_t id) {
-    return k < kSlots ? static_cast<A*>(job.slots[k]) + id * slot_width : nullptr;
-  };
-  // A local copy, which the compiler knows that no store changes.
-  A hyper[ScalarCount(Rule::kAdam)] = {};
-  for (int i = 0; i < ScalarCount(kRule); ++i) hyper[i] = static_cast<const A*>(job.hyper)[i];
-
-  for (int64_t group = begin - ahead; group < end; ++group) {
-    if (group + ahead < end) {
-      const Entry next = groups.entries[groups.starts[group + ahead]];
-      PrefetchFar(param(next.id), head * sizeof(T));
-      for (int k = 0; k < kSlots; ++k) {
-        PrefetchFar(slot(k, next.id), Min(head, slot_width) * sizeof(A));
-      }
-      Prefetch(static_cast<const A*>(groups.rows) + next.position * width, head * sizeof(A));
-    }
-    if (group < begin) continue;
-    const int64_t id = groups.entries[groups.starts[group]].id;
-    const A* grad = SumGroup(groups, group, scratch);
-    const uint32_t counter = Mix(job.seed + static_cast<uint32_t>(id));
-    UpdateRow<kRule>(hyper, width, grad, param(id), slot(0, id), slot(1, id),
-                     job.stochastic ? &counter : nullptr);
-  }
-}
-
-void UpdateRows(const Update& job, void* scratch, int64_t begin, int64_t end) {
-  WithType(job.groups.type, [&](auto stored, auto summed) {
-    using T = decltype(stored);
-    using A = decltype(summed);
-    // In the order of Rule.
-    constexpr void (*kByRule[])(Update, A*, int64_t, int64_t) = {
-        UpdateGroups<Rule::kSet, T, A>,
-        UpdateGroups<Rule::kSgd, T, A>,
-        UpdateGroups<Rule::kMomentum, T, A>,
-        UpdateGroups<Rule::kAdagrad, T, A>,
-        UpdateGroups<Rule::kRowwiseAdagrad, T, A>,
-        UpdateGroups<Rule::kAdam, T, A>,
-        UpdateGroups<Rule::kFtrl, T, A>,
-    };
-    kByRule[static_cast<int>(job.rule)](job, static_cast<A*>(scratch), begin, end);
+  if (groups.type == Type::kF64) return SumGroups<0>(groups, static_cast<double*>(merged), begin, end);
+  WithNarrowWidth(groups.width, [&](auto width) {
+    SumGroups<decltype(width)::value>(groups, static_cast<float*>(merged), begin, end);
   });
 }
 
@@ -351,7 +242,7 @@ void UpdateRows(const Update& job, void* scratch, int64_t begin, int64_t end) {
 
 #define JGO_QUOTE(name) #name
 #define JGO_NAME(name) JGO_QUOTE(name)
-const Kernels JGO_KERNELS = {JGO_NAME(JGO_KERNELS), GatherRows, PoolBags,  PoolQuantizedBags,
-                             MergeRows,             UpdateRows, RunFormula};
+const Kernels JGO_KERNELS = {
+    JGO_NAME(JGO_KERNELS), GatherRows, PoolBags, PoolQuantizedBags, MergeRows, UpdateRows};
 
 }  // namespace jgo

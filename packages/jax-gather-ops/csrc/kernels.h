@@ -7,17 +7,6 @@ namespace jgo {
 
 // How a table is stored. Everything else is float, or double beside a double table.
 enum class Type { kF32, kF64, kBF16, kF16 };
-enum class Rule { kSet, kSgd, kMomentum, kAdagrad, kRowwiseAdagrad, kAdam, kFtrl };
-
-// How many arrays of state a rule keeps beside the table, and how many scalars it takes.
-static constexpr int SlotCount(Rule rule) {
-  constexpr int kCounts[] = {0, 0, 1, 1, 1, 2, 2};
-  return kCounts[static_cast<int>(rule)];
-}
-static constexpr int ScalarCount(Rule rule) {
-  constexpr int kCounts[] = {0, 1, 4, 2, 2, 9, 4};
-  return kCounts[static_cast<int>(rule)];
-}
 
 // Whether an id below or above the table reads as the fill value. If not, it reads as zeros.
 struct Fill {
@@ -62,43 +51,49 @@ struct Entry {
 struct Groups {
   Type type;
   const Entry* entries;
+  int64_t num_entries;
   const uint32_t* starts;
   const void* rows;
-  int64_t width;
-};
-
-struct Update {
-  Groups groups;
-  Rule rule;
-  const void* hyper;
-  void* table;
-  void* slots[2];
-  bool stochastic;  // whether a 16-bit table is rounded stochastically, with `seed`
-  uint32_t seed;
+  int64_t num_rows, width;
+  const int32_t* sources;  // the row of each position, or null if each has its own
+  const void* weights;     // for each position, or null
 };
 
 // In the order of OPERATIONS in _backends/formula.py.
 enum class Operation : int32_t {
-  kAdd, kSub, kMul, kDiv, kMax, kMin, kGreater, kNeg, kAbs, kSign, kSqrt, kRsqrt, kSelect
+  kAdd, kSub, kMul, kDiv, kMax, kMin, kGreater, kEqual, kNeg, kAbs, kSign, kSqrt, kRsqrt, kSelect,
+  kMulAdd, kRowSum
 };
 
 struct Step {
   Operation operation;
-  int32_t operands[3];  // the numbers of earlier values; unused ones are 0
+  int32_t result, operands[3];  // the numbers of values; unused operands are 0
 };
 
-// A formula works on this many elements at a time, and needs room for as many of each value.
-constexpr int64_t kFormulaBlock = 128;
+// A table or one of its slots. With `per_row`, it has one number for each row.
+struct Array {
+  Type type;
+  void* data;
+  int64_t row_bytes;
+  bool per_row;
+};
 
-// An update of a float table by a rule that is given as data.
-struct Formula {
+// A block holds this many elements, or one row if that is longer, rounded up to the multiple.
+constexpr int64_t kBlockElements = 512, kBlockMultiple = 64;
+
+struct Update {
   Groups groups;
-  float* const* tables;  // the table and its slots
-  const float* scalars;
+  const Array* arrays;
+  const int32_t* results;  // the value to store in each array
+  const void* scalars;
   const Step* steps;
-  int64_t num_tables, num_scalars, num_steps;
-  const int32_t* results;  // the value to store in each table, and then that for `report`
-  float* report;           // a row for each id, or null
+  int64_t num_arrays, num_scalars, num_steps, block;
+  bool rounds;  // whether a 16-bit table is rounded stochastically, with `seed`
+  uint32_t seed;
+  int32_t* stamps;      // for each row of the table, or null. An updated row gets `now`.
+  const void* factors;  // a row for each stamp
+  int64_t num_stamps, num_factors;
+  int32_t now;
 };
 
 // Each works on the ids, bags or groups from `begin` up to `end`.
@@ -108,8 +103,7 @@ struct Kernels {
   void (*bag)(const Bag&, int64_t begin, int64_t end);
   void (*quantized_bag)(const Bag&, int bits, int64_t begin, int64_t end);
   void (*merge)(const Groups&, void* out, int64_t begin, int64_t end);
-  void (*update)(const Update&, void* scratch_row, int64_t begin, int64_t end);
-  void (*formula)(const Formula&, float* values, float* scratch_row, int64_t begin, int64_t end);
+  void (*update)(const Update&, void* scratch, int64_t begin, int64_t end);
 };
 
 extern const Kernels baseline, avx2, avx512;

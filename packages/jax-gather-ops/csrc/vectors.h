@@ -123,7 +123,7 @@ inline U Mix(U x) {
 }
 
 // Each value moved to one of its two neighbours in the 16-bit type T, the nearer one more often.
-// It is `round_stochastically` in _backends/rules.py, and `counter` is the first lane's.
+// It is `round_stochastically` in _backends/rounding.py, and `counter` is the first lane's.
 template <class T, int N>
 inline Vec<float, N> RoundStochastically(Vec<float, N> v, uint32_t counter) {
   using U = Vec<uint32_t, N>;

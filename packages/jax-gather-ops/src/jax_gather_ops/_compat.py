@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
+from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, AxisType, Sharding
 
@@ -21,6 +23,15 @@ AxisData: TypeAlias = Any
 Value: TypeAlias = Any
 # A `JaxprEqn` whose variables are known to be arrays, which its own type does not say.
 Equation: TypeAlias = Any
+
+# The primitives that treat each element apart from the others.
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag
+    integer_pow is_finite le log log1p logistic lt max min mul ne neg nextafter not or pow real
+    reduce_precision rem round rsqrt select_n sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
 
 
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
@@ -45,6 +56,37 @@ def program_mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
     return context.abstract_mesh or AbstractMesh(
         (context.num_devices,), ("devices",), (AxisType.Auto,)
     )
+
+
+def donated_arguments(ctx: mlir.LoweringRuleContext, aval: Aval) -> list[bool]:
+    """For each argument of the program being lowered that has this type, whether it is donated."""
+    main: Any = ir.SymbolTable(ctx.module_context.module.operation)["main"]
+    wanted = ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype))
+    marks = main.arg_attrs if "arg_attrs" in main.attributes else [()] * len(main.arguments)
+    return [
+        "tf.aliasing_output" in mark or "jax.buffer_donor" in mark
+        for argument, mark in zip(main.arguments, marks, strict=True)
+        if argument.type == wanted
+    ]
+
+
+def is_lowering_a_loop() -> bool:
+    """Whether the operation being lowered is in the body of a loop. Only the stack shows that."""
+    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
+
+
+def copy_first_if_alone(primitive: Primitive) -> None:
+    """For a primitive that returns its two operands: drop it where the second is not used."""
+
+    def rule(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+        if used[1]:
+            return [True, True], eqn
+        copy = eqn.replace(
+            primitive=primitives.copy_p, invars=eqn.invars[:1], outvars=eqn.outvars[:1]
+        )
+        return [used[0], False], copy if used[0] else None
+
+    partial_eval.dce_rules[primitive] = rule
 
 
 def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Any, list[Value]]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import jax
@@ -14,21 +13,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, Int32, Integer
 
+from ._backends.rows import Rows
 from ._ops.ids import integers, to_int32
 from ._ops.lookup import placed, row_count
 from ._primitives.gather import scatter
 from ._primitives.merge import merge
-from ._types import (
-    OutSharding,
-    axis_names,
-    device_count,
-    is_inexact,
-    reshard,
-    sharding_for,
-    spec_of,
-    sum_dtype,
-    vary_together,
-)
+from ._row_lists import plain, plain_ids
+from ._types import OutSharding, in_range, is_inexact, sum_dtype, trailing
 
 # A leaf of a gradient tree: a `RowGrad`, an array or None.
 Gradient: TypeAlias = Any
@@ -57,7 +48,8 @@ class RowGrad:
     """The gradient of a table, as a list of rows: a table of zeros with each row added at its id.
 
     It passes through jit, vmap and scan, but arithmetic on its leaves raises: use
-    `jax_gather_ops.grads`.
+    `jax_gather_ops.grads`. The gradient of a bag holds just one row for each bag, until `rows` is
+    read.
 
     Args:
         ids: Integers of shape `(n,)`, after any batch axes that `vmap` adds. They may repeat, and
@@ -77,7 +69,7 @@ class RowGrad:
     [0, 2, 4]
     """
 
-    __slots__ = ("_dtype", "_ids", "_num_rows", "_rows")
+    __slots__ = ("_dtype", "_num_rows", "_stored")
 
     def __init__(
         self,
@@ -102,19 +94,20 @@ class RowGrad:
         )
         if not is_inexact(self._dtype):
             raise TypeError(f"RowGrad: dtype must be a float type, but is {self._dtype}.")
-        self._rows = rows.astype(sum_dtype(self._dtype))
-        bits = lax.bitcast_convert_type(narrow, jnp.uint32)
-        self._ids = jax.random.wrap_key_data(bits[..., None], impl=_OPAQUE)
+        self._stored = _stored(Rows(narrow, rows), self._dtype)
 
     @property
     def ids(self) -> Int32[Array, "*batch n"]:
         """The id of each row, as int32."""
-        return lax.bitcast_convert_type(jax.random.key_data(self._ids).squeeze(-1), jnp.int32)
+        return plain_ids(rows_of(self))
 
     @property
     def rows(self) -> Inexact[Array, "..."]:
         """The rows, in at least float32."""
-        return self._rows
+        if self._stored.sources is None:
+            return self._stored.rows
+        ids, rows, *_ = plain(rows_of(self))
+        return jnp.where(trailing(in_range(ids, self.num_rows), rows.ndim), rows, 0)
 
     @property
     def num_rows(self) -> int:
@@ -135,7 +128,7 @@ class RowGrad:
         Returns:
             An array with the table's shape and dtype, after any batch axes.
         """
-        ids = self.ids
+        ids, rows = self.ids, self.rows
 
         def compute(sharding: jax.NamedSharding | None) -> Array:
             options: dict[str, Any] = {
@@ -143,9 +136,9 @@ class RowGrad:
                 "batch_dims": ids.ndim - 1,
                 "out_sharding": sharding,
             }
-            return scatter(self.rows, ids, self.num_rows, **options)
+            return scatter(rows, ids, self.num_rows, **options)
 
-        return placed(compute, out_sharding, self.rows, ids)
+        return placed(compute, out_sharding, rows, ids)
 
     def coalesce(self) -> RowGrad:
         """Sum the rows of equal ids.
@@ -162,14 +155,15 @@ class RowGrad:
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         """JAX's pytree protocol: returns the named leaves and the static data."""
-        key = jax.tree_util.GetAttrKey
-        return ((key("ids"), self._ids), (key("rows"), self._rows)), (self._num_rows, self._dtype)
+        named = [(jax.tree_util.GetAttrKey(name), x) for name, x in self._stored._asdict().items()]
+        children = named[:2] if self._stored.sources is None else named
+        return children, (self._num_rows, self._dtype)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[int, np.dtype], leaves: Sequence[Array]) -> RowGrad:
         """JAX's pytree protocol: returns the `RowGrad` with these `static` data and `leaves`."""
         grad = object.__new__(cls)
-        (grad._ids, grad._rows), (grad._num_rows, grad._dtype) = leaves, static
+        grad._stored, (grad._num_rows, grad._dtype) = Rows(*leaves), static
         return grad
 
 
@@ -177,75 +171,27 @@ def is_row_grad(leaf: Gradient) -> bool:
     return isinstance(leaf, RowGrad)
 
 
+def rows_of(grad: RowGrad) -> Rows:
+    """What `grad` holds, which may be factored."""
+    bits = jax.random.key_data(grad._stored.ids).squeeze(-1)
+    return grad._stored._replace(ids=lax.bitcast_convert_type(bits, jnp.int32))
+
+
+def from_rows(part: Rows, num_rows: int, dtype: DTypeLike) -> RowGrad:
+    """The `RowGrad` that holds the list `part`, for a table of this size and dtype."""
+    return RowGrad.tree_unflatten((num_rows, np.dtype(dtype)), _stored(part, dtype))
+
+
+def batch_shape(grad: RowGrad) -> tuple[int, ...]:
+    return grad._stored.ids.shape[: grad._stored.line_axes - 1]
+
+
 def dense_shape(grad: RowGrad) -> tuple[int, ...]:
-    axis = grad._ids.ndim - 1
-    return (*grad.rows.shape[:axis], grad.num_rows, *grad.rows.shape[axis + 1 :])
+    stored = grad._stored
+    return (*batch_shape(grad), grad.num_rows, *stored.rows.shape[stored.ids.ndim :])
 
 
-def flatten(
-    ids: Array, rows: Array, row_spec: Sequence[Any], *, keep_sharded: bool = False
-) -> tuple[Array, Array]:
-    """Ids of any rank, and their rows, as one list.
-
-    On an explicit mesh, every device gets the whole list. With `keep_sharded`, if just one axis of
-    the ids is sharded, each device keeps its own part.
-    """
-    spec: list[Any] = [None] * ids.ndim
-    sharded = [axis for axis, entry in enumerate(spec_of(ids)) if entry]
-    if keep_sharded and len(sharded) == 1:
-        ids, rows = jnp.moveaxis(ids, sharded[0], 0), jnp.moveaxis(rows, sharded[0], 0)
-        spec[0] = spec_of(ids)[0]
-    ids, rows = reshard(ids, spec, rows), reshard(rows, [*spec, *row_spec], ids)
-    return _merge_axes(ids, 0, ids.ndim), _merge_axes(rows, 0, ids.ndim)
-
-
-def concatenate(parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
-    """The sum of several lists of ids and rows. If one is sharded, so is the result."""
-    first_ids, first_rows = next((part for part in parts if spec_of(part[0])[-1]), parts[0])
-    axis, entry = first_ids.ndim - 1, spec_of(first_ids)[-1]
-    devices = device_count(entry, first_ids)
-
-    def by_device(x: Array, like: Array, padding: int) -> Array:
-        """`x` with its list split into one part for each device, so that joining sends nothing."""
-        x = x.astype(like.dtype)
-        if devices == 1:
-            return reshard(x, spec_of(like), like)
-        before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        spec = list(spec_of(like))
-        if missing := -length % devices:
-            widths = [(0, missing * (i == axis)) for i in range(x.ndim)]
-            x = jnp.pad(reshard(x, [None] * x.ndim), widths, constant_values=padding)
-        x = reshard(x, spec, like)
-        spec.insert(axis + 1, None)
-        shape = (*before, devices, (length + missing) // devices, *after)
-        return jnp.reshape(x, shape, out_sharding=sharding_for(spec, like))
-
-    def join(arrays: Sequence[Array], like: Array, padding: int) -> Array:
-        if len(arrays) == 1:
-            return arrays[0]
-        arrays = vary_together(*(by_device(x, like, padding) for x in arrays))
-        if devices == 1:
-            return jnp.concatenate(arrays, axis)
-        return _merge_axes(jnp.concatenate(arrays, axis + 1), axis, axis + 2)
-
-    ids, rows = zip(*parts, strict=True)
-    return join(ids, first_ids, -1), join(rows, first_rows, 0)
-
-
-def _merge_axes(x: Array, start: int, stop: int) -> Array:
-    """Reshape the axes from `start` up to `stop` into one. Only the first may be sharded."""
-    shape = (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
-    spec = spec_of(x)
-    merged = (*spec[:start], spec[start] if stop > start else None, *spec[stop:])
-    return jnp.reshape(x, shape, out_sharding=sharding_for(merged, x))
-
-
-def all_gather(ids: Array, rows: Array, axis_name: Hashable) -> tuple[Array, Array]:
-    """The sum over a named axis: everyone's ids and rows, end to end."""
-    on_mesh = set(axis_names(axis_name)) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-    options: Any = {
-        "axis": ids.ndim - 1,
-        "tiled": True,
-        "to": "invarying" if on_mesh else "varying",
-    }
-    return lax.all_gather(ids, axis_name, **options), lax.all_gather(rows, axis_name, **options)
+def _stored(part: Rows, dtype: DTypeLike) -> Rows:
+    bits = lax.bitcast_convert_type(part.ids, jnp.uint32)
+    ids = jax.random.wrap_key_data(bits[..., None], impl=_OPAQUE)
+    return part._replace(ids=ids, rows=part.rows.astype(sum_dtype(dtype)))

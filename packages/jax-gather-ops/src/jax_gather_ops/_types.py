@@ -41,6 +41,11 @@ def sum_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
 
 
+def widened(x: Array) -> Array:
+    """`x`, with narrow floats as float32."""
+    return x.astype(sum_dtype(x.dtype)) if is_inexact(x.dtype) else x
+
+
 def fill_value(dtype: DTypeLike) -> np.ndarray:
     """What `jnp.take` gives for an index out of range."""
     if is_inexact(dtype):

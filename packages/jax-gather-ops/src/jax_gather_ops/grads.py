@@ -12,8 +12,10 @@ from jax import lax
 from jax.tree_util import KeyPath
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ._primitives.merge import deduplicate
-from ._row_grad import Gradient, RowGrad, all_gather, concatenate, dense_shape, flatten, is_row_grad
+from ._backends.job import Reduction, Rule
+from ._primitives.update import reduce_rows
+from ._row_grad import Gradient, RowGrad, batch_shape, dense_shape, from_rows, is_row_grad, rows_of
+from ._row_lists import all_gather, concatenate, flatten, one_line
 from ._types import axis_names, sharding_for, spec_of, sum_dtype, varying
 
 __all__ = ["add", "sum", "scale", "pmean", "global_norm", "clip", "to_dense"]
@@ -48,8 +50,8 @@ def add(first: PyTree, *others: PyTree) -> PyTree:
         sparse = [g for g in leaves if is_row_grad(g)]
         dense = [g for g in leaves if not is_row_grad(g)]
         if sparse:
-            ids, rows = concatenate([(g.ids, g.rows) for g in sparse])
-            joined = RowGrad(ids, rows, sparse[0].num_rows, dtype=sparse[0].dtype)
+            part = concatenate([rows_of(g) for g in sparse])
+            joined = from_rows(part, sparse[0].num_rows, sparse[0].dtype)
             if not dense:
                 return joined
             dense.append(joined.to_dense(out_sharding=sharding_for(spec_of(dense[0]), dense[0])))
@@ -74,18 +76,20 @@ def sum(grads: PyTree) -> PyTree:
     """
 
     def one(path: KeyPath, g: Gradient) -> Any:
-        if (g.ids.ndim - 1 if is_row_grad(g) else jnp.ndim(g)) == 0:
+        if not (batch_shape(g) if is_row_grad(g) else jnp.shape(g)):
             raise ValueError(
                 f"grads.sum: grads{jax.tree_util.keystr(path)} has no batch axis to sum over. "
                 "To add separate gradients, use grads.add."
             )
         if not is_row_grad(g):
             return jnp.sum(g, 0)
-        row_spec, is_sharded = spec_of(g.rows)[g.ids.ndim :], bool(spec_of(g.ids)[-1])
+        part = rows_of(g)
+        row_spec = spec_of(part.rows)[part.ids.ndim :]
+        is_sharded = bool(spec_of(part.ids)[part.line_axes - 1])
         join = functools.partial(flatten, row_spec=row_spec, keep_sharded=is_sharded)
-        for _ in range(g.ids.ndim - 2):
+        for _ in batch_shape(g)[1:]:
             join = jax.vmap(join, 1)
-        return RowGrad(*join(g.ids, g.rows), g.num_rows, dtype=g.dtype)
+        return from_rows(join(part), g.num_rows, g.dtype)
 
     return jax.tree.map_with_path(one, grads, is_leaf=is_row_grad)
 
@@ -115,7 +119,8 @@ def scale(grads: PyTree, factor: Float[ArrayLike, ""]) -> PyTree:
 
     def one(g: Gradient) -> Any:
         if is_row_grad(g):
-            return RowGrad(g.ids, times(g.rows), g.num_rows, dtype=g.dtype)
+            part = rows_of(g)
+            return from_rows(part._replace(rows=times(part.rows)), g.num_rows, g.dtype)
         return times(jnp.asarray(g))
 
     return jax.tree.map(one, grads, is_leaf=is_row_grad)
@@ -135,7 +140,8 @@ def pmean(grads: PyTree, axis_name: Hashable | tuple[Hashable, ...]) -> PyTree:
     def one(g: Gradient) -> Any:
         if not is_row_grad(g):
             return lax.pmean(g, axis_name)
-        differs = varying(g.ids) | varying(g.rows)
+        part = rows_of(g)
+        differs = frozenset().union(*map(varying, jax.tree.leaves(part)))
         # Where shard_map knows that all devices hold the same gradient, that is the mean.
         names = tuple(
             name
@@ -144,8 +150,8 @@ def pmean(grads: PyTree, axis_name: Hashable | tuple[Hashable, ...]) -> PyTree:
         )
         if not names:
             return g
-        ids, rows = all_gather(g.ids, g.rows / lax.axis_size(names), names)
-        return RowGrad(ids, rows, g.num_rows, dtype=g.dtype)
+        part = part._replace(rows=part.rows / lax.axis_size(names))
+        return from_rows(all_gather(part, names), g.num_rows, g.dtype)
 
     return jax.tree.map(one, grads, is_leaf=is_row_grad)
 
@@ -160,12 +166,26 @@ def global_norm(grads: PyTree) -> Float[Array, ""]:
         A scalar, in at least float32.
     """
     leaves = jax.tree.leaves(grads, is_leaf=is_row_grad)
-    sizes = [
-        jnp.abs(deduplicate(g.ids, g.rows, g.num_rows)[1] if is_row_grad(g) else g) for g in leaves
-    ]
-    dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in sizes) else jnp.float32
-    squares = (jnp.square(x.astype(dtype)).sum() for x in sizes)
-    return jnp.sqrt(functools.reduce(jnp.add, squares, jnp.zeros((), dtype)))
+    sums = [_sum_of_squares(g) if is_row_grad(g) else _squares(g).sum() for g in leaves]
+    dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in sums) else jnp.float32
+    return jnp.sqrt(
+        functools.reduce(jnp.add, [x.astype(dtype) for x in sums], jnp.zeros((), dtype))
+    )
+
+
+def _squares(x: Array) -> Array:
+    size = jnp.abs(x)
+    return jnp.square(size if size.dtype == jnp.float64 else size.astype(jnp.float32))
+
+
+_SQUARES = Rule(lambda inputs: [_squares(inputs.grad)], flops=2)
+
+
+def _sum_of_squares(grad: RowGrad) -> Array:
+    if batch_shape(grad):
+        return jax.vmap(_sum_of_squares)(grad).sum()
+    reduction = Reduction("reduce_sum", tuple(range(len(dense_shape(grad)))), grad.num_rows)
+    return reduce_rows(one_line(rows_of(grad)), (), _SQUARES, reduction)[0]
 
 
 def clip(grads: PyTree, max_norm: Float[ArrayLike, ""]) -> PyTree:

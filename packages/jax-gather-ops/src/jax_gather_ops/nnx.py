@@ -26,15 +26,26 @@ __all__ = ["value_and_grad", "grad", "Optimizer", "Embed", "EmbedBag"]
 class Optimizer(nnx.Optimizer):
     """`nnx.Optimizer` for gradients that hold `RowGrad`s: it updates only a table's touched rows.
 
-    Its state is that of `nnx.Optimizer`, so each loads the other's checkpoints. Donate the model
-    and the optimiser to `nnx.jit`, or each step copies the tables.
+    A row that is updated first gets the steps that it missed, and `flush` gives them to all rows.
+    `step` and `opt_state` are those of `nnx.Optimizer`. If rows can miss steps or are rounded
+    stochastically, there is one more attribute, `missed`. Donate the model and the optimiser to
+    `nnx.jit`, or each step copies the tables.
 
     Args:
         model: The model to train.
         tx: An optax optimiser, which runs as in `optim.from_optax`, or one from `optim`.
         wrt: Which variables to train, such as `nnx.Param`.
         graph: As for `nnx.Optimizer`.
+        lazy: As for `optim.from_optax`.
     """
+
+    def __init__(
+        self, model: nnx.Module, tx: Any, *, wrt: Any, graph: bool | None = None, lazy: bool = False
+    ) -> None:
+        super().__init__(model, for_flax.with_wide_state(tx, lazy), wrt=wrt, graph=graph)
+        self.tx, self.lazy = tx, lazy
+        record = for_flax.start(tx, lazy, self._params(model), nnx.as_pure(self.opt_state))
+        self.missed = nnx.data(jax.tree.map(nnx.OptArray, record)) if record else None
 
     def update(self, model: nnx.Module, grads: PyTree, /, **kwargs: PyTree) -> PyTree:
         """Take one step, changing the model and this optimiser in place.
@@ -45,26 +56,47 @@ class Optimizer(nnx.Optimizer):
             **kwargs: The extra arguments of the optax rule, such as `value=`.
 
         Returns:
-            The updates, with a `RowGrad` for each table. None if `tx` is from `optim`, whose
-            kernels never hold them.
+            The updates of an optax `tx`, with a `RowGrad` for each table, or else None.
 
         Raises:
-            ValueError: If the optax rule cannot be run exactly on a table's touched rows.
+            ValueError: With `lazy=True`, if a row's update needs the other rows.
         """
-        params, gradients = (nnx.state(x, self.wrt, graph=self.graph) for x in (model, grads))
-        params, state, updates = for_flax.step(
+        state, record, extra = nnx.as_pure((self.opt_state, self.missed, kwargs))
+        *new, updates = for_flax.step(
             self.tx,
-            *map(nnx.as_pure, (params, gradients, self.opt_state, kwargs)),
+            self.lazy,
+            self._params(model),
+            self._params(grads),
+            state,
+            record,
+            extra,
             keep_updates=True,
         )
-        nnx.update(model, params)
-        # `nnx.update` would take apart a value that is itself a pytree, such as `Tables`.
-        is_variable = lambda node: isinstance(node, nnx.Variable)
-        jax.tree.map(
-            lambda old, new: old.set_value(new), self.opt_state, state, is_leaf=is_variable
-        )
+        self._store(model, *new)
         self.step[...] += 1
         return updates
+
+    def flush(self, model: nnx.Module) -> None:
+        """Give every row the steps that it has missed, before you evaluate or export the model.
+
+        Args:
+            model: The model that this optimiser was made for. Both are changed in place.
+        """
+        state, record = nnx.as_pure((self.opt_state, self.missed))
+        self._store(model, *for_flax.flush(self.tx, self.lazy, self._params(model), state, record))
+
+    def _params(self, model: PyTree) -> PyTree:
+        return nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph))
+
+    def _store(self, model: nnx.Module, params: PyTree, state: PyTree, record: PyTree) -> None:
+        nnx.update(model, params)
+        # `nnx.update` would take apart a value that is itself a pytree, such as `Tables`.
+        jax.tree.map(
+            lambda old, new: old.set_value(new),
+            (self.opt_state, self.missed),
+            (state, record),
+            is_leaf=lambda node: isinstance(node, nnx.Variable),
+        )
 
 
 class _NnxTable(nnx.Embed):

@@ -1,21 +1,23 @@
-"""Optimisers that update only the touched rows of a table, and dense leaves by the ordinary rule.
+"""Optimisers that update only the touched rows of a table, and train as the dense ones do.
 
-They are lazy: a row that a `RowGrad` does not name keeps its value and its state. Defaults and
-formulas are optax's. State is kept in at least float32.
+When a row is updated, it first gets the decay and momentum of the steps that it missed. Call
+`flush` to bring all rows up to date. Defaults and formulas are optax's, and state is kept in at
+least float32.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ._optim.base import Optimizer, State
+from ._optim.base import Optimizer
 from ._optim.from_optax import from_optax
-from ._optim.from_rule import Rate, filled, from_rule, require
+from ._optim.from_rule import Rate, State, from_rule, require
 from ._optim.partition import partition
+from ._types import trailing
 
 __all__ = [
     "sgd",
@@ -36,16 +38,18 @@ def sgd(
     *,
     momentum: float | None = None,
     nesterov: bool = False,
+    lazy: bool = False,
     clip_norm: float | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     skip_nonfinite: bool = False,
 ) -> Optimizer:
-    """Gradient descent. Without momentum, it equals the dense optimiser.
+    """Gradient descent, with or without momentum.
 
     Args:
         learning_rate: A number, or a function of the number of steps taken.
         momentum: The decay of the running sum of gradients, or None for no momentum.
         nesterov: Use Nesterov's momentum.
+        lazy: Leave untouched rows and their state as they are, as `torch.optim.SparseAdam` does.
         clip_norm: Clip the gradients to this global norm first.
         stochastic_rounding: Round 16-bit parameters at random, so that small updates add up.
         skip_nonfinite: Leave parameters and state as they are if any gradient is NaN or infinite.
@@ -56,22 +60,25 @@ def sgd(
     Raises:
         ValueError: If an option is out of range.
     """
-    if momentum is None:
-        if nesterov:
-            raise ValueError("sgd: nesterov=True needs momentum. Pass momentum=0.9, for example.")
-        return from_rule(
-            "sgd", learning_rate, lambda *_: (), [], clip_norm, stochastic_rounding, skip_nonfinite
-        )
-    require("sgd", 0, 1, momentum=momentum)
-    scalars = (momentum, 1, momentum) if nesterov else (momentum, 0, 1)
+    if momentum is None and nesterov:
+        raise ValueError("sgd: nesterov=True needs momentum. Pass momentum=0.9, for example.")
+    require("sgd", 0, 1, momentum=0 if momentum is None else momentum)
+
+    def rule(rate: Array, step: Array, grad: Array, param: Array, *trace: Array) -> Sequence[Array]:
+        if momentum is None:
+            return [-rate * grad]
+        new = grad + momentum * trace[0]
+        return -rate * (grad + momentum * new if nesterov else new), new
+
+    slots = [] if momentum is None else [jnp.zeros_like]
     return from_rule(
-        "momentum",
+        rule,
+        slots,
         learning_rate,
-        lambda *_: scalars,
-        [filled(0)],
-        clip_norm,
-        stochastic_rounding,
-        skip_nonfinite,
+        lazy=lazy,
+        clip_norm=clip_norm,
+        stochastic_rounding=stochastic_rounding,
+        skip_nonfinite=skip_nonfinite,
     )
 
 
@@ -81,10 +88,10 @@ def adagrad(
     initial_accumulator_value: float = 0.1,
     eps: float = 1e-7,
     clip_norm: float | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     skip_nonfinite: bool = False,
 ) -> Optimizer:
-    """Adagrad. It equals the dense optimiser.
+    """Adagrad.
 
     Args:
         learning_rate: A number, or a function of the number of steps taken.
@@ -101,16 +108,26 @@ def adagrad(
         ValueError: If an option is out of range.
     """
     require("adagrad", 0, jnp.inf, initial_accumulator_value=initial_accumulator_value, eps=eps)
-    slots = [filled(initial_accumulator_value)]
+
+    def rule(
+        rate: Array, step: Array, grad: Array, param: Array, squares: Array
+    ) -> Sequence[Array]:
+        squares = squares + grad * grad
+        return -_adagrad_rate(rate, squares, eps) * grad, squares
+
+    slot = functools.partial(jnp.full_like, fill_value=initial_accumulator_value)
     return from_rule(
-        "adagrad",
+        rule,
+        [slot],
         learning_rate,
-        lambda *_: (eps,),
-        slots,
-        clip_norm,
-        stochastic_rounding,
-        skip_nonfinite,
+        clip_norm=clip_norm,
+        stochastic_rounding=stochastic_rounding,
+        skip_nonfinite=skip_nonfinite,
     )
+
+
+def _adagrad_rate(rate: Array, squares: Array, eps: float) -> Array:
+    return jnp.where(squares > 0, rate / jnp.sqrt(squares + eps), 0)
 
 
 def rowwise_adagrad(
@@ -119,7 +136,7 @@ def rowwise_adagrad(
     initial_accumulator_value: float = 0.1,
     eps: float = 1e-7,
     clip_norm: float | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     skip_nonfinite: bool = False,
 ) -> Optimizer:
     """Adagrad with one accumulator for each row of each leaf: the mean of the row's squares.
@@ -141,18 +158,23 @@ def rowwise_adagrad(
     start = initial_accumulator_value
     require("rowwise_adagrad", 0, jnp.inf, initial_accumulator_value=start, eps=eps)
 
+    def rule(
+        rate: Array, step: Array, grad: Array, param: Array, squares: Array
+    ) -> Sequence[Array]:
+        squares = squares + jnp.mean(grad * grad, axis=tuple(range(1, grad.ndim)))
+        return -trailing(_adagrad_rate(rate, squares, eps), grad.ndim) * grad, squares
+
     def one_for_each_row(param: Array) -> Array:
         # A reduction, so that the accumulator is sharded as the rows are.
-        return filled(start)(param.sum(tuple(range(1, param.ndim))))
+        return jnp.full_like(param.sum(tuple(range(1, param.ndim))), start)
 
     return from_rule(
-        "rowwise_adagrad",
-        learning_rate,
-        lambda *_: (eps,),
+        rule,
         [one_for_each_row],
-        clip_norm,
-        stochastic_rounding,
-        skip_nonfinite,
+        learning_rate,
+        clip_norm=clip_norm,
+        stochastic_rounding=stochastic_rounding,
+        skip_nonfinite=skip_nonfinite,
     )
 
 
@@ -162,19 +184,19 @@ def adam(
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
+    lazy: bool = False,
     clip_norm: float | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     skip_nonfinite: bool = False,
 ) -> Optimizer:
-    """Lazy Adam, as `torch.optim.SparseAdam`: an untouched row does not move, nor do its moments.
-
-    Dense Adam would keep moving that row by its momentum. Bias is corrected by the global step.
+    """Adam.
 
     Args:
         learning_rate: A number, or a function of the number of steps taken.
         b1: The decay of the mean of the gradients.
         b2: The decay of the mean of their squares.
         eps: Added to the root of that mean.
+        lazy: Leave untouched rows and their state as they are, as `torch.optim.SparseAdam` does.
         clip_norm: Clip the gradients to this global norm first.
         stochastic_rounding: Round 16-bit parameters at random, so that small updates add up.
         skip_nonfinite: Leave parameters and state as they are if any gradient is NaN or infinite.
@@ -191,6 +213,7 @@ def adam(
         b2=b2,
         eps=eps,
         weight_decay=0.0,
+        lazy=lazy,
         clip_norm=clip_norm,
         stochastic_rounding=stochastic_rounding,
         skip_nonfinite=skip_nonfinite,
@@ -204,11 +227,12 @@ def adamw(
     b2: float = 0.999,
     eps: float = 1e-8,
     weight_decay: float = 1e-4,
+    lazy: bool = False,
     clip_norm: float | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     skip_nonfinite: bool = False,
 ) -> Optimizer:
-    """Lazy Adam with decoupled weight decay. A row decays only in the steps that touch it.
+    """Adam with decoupled weight decay.
 
     Args:
         learning_rate: A number, or a function of the number of steps taken.
@@ -216,6 +240,7 @@ def adamw(
         b2: The decay of the mean of their squares.
         eps: Added to the root of that mean.
         weight_decay: The share of a parameter, times the learning rate, that a step takes off.
+        lazy: Leave untouched rows and their state as they are, as `torch.optim.SparseAdam` does.
         clip_norm: Clip the gradients to this global norm first.
         stochastic_rounding: Round 16-bit parameters at random, so that small updates add up.
         skip_nonfinite: Leave parameters and state as they are if any gradient is NaN or infinite.
@@ -229,21 +254,26 @@ def adamw(
     require("adam", 0, 1, b1=b1, b2=b2)
     require("adam", 0, jnp.inf, eps=eps, weight_decay=weight_decay)
 
-    def scalars(step: Array) -> Sequence[Any]:
+    def rule(
+        rate: Array, step: Array, grad: Array, param: Array, m: Array, v: Array
+    ) -> Sequence[Array]:
         # 1 - b**step, without the cancellation that costs float32 four digits at b = 0.999.
-        unbias = [
-            -1 / jnp.expm1(step * jnp.log1p(jnp.asarray(b - 1, step.dtype))) for b in (b1, b2)
-        ]
-        return b1, b2, 1 - b1, 1 - b2, *unbias, eps, weight_decay
+        bias1, bias2 = (
+            -jnp.expm1(step * jnp.log1p(jnp.asarray(b - 1, step.dtype))) for b in (b1, b2)
+        )
+        m = b1 * m + (1 - b1) * grad
+        v = b2 * v + (1 - b2) * grad * grad
+        descent = m * (-rate / bias1) / (jnp.sqrt(v / bias2) + eps)
+        return descent + (-rate * weight_decay) * param, m, v
 
     return from_rule(
-        "adam",
+        rule,
+        [jnp.zeros_like] * 2,
         learning_rate,
-        scalars,
-        [filled(0)] * 2,
-        clip_norm,
-        stochastic_rounding,
-        skip_nonfinite,
+        lazy=lazy,
+        clip_norm=clip_norm,
+        stochastic_rounding=stochastic_rounding,
+        skip_nonfinite=skip_nonfinite,
     )
 
 
@@ -255,7 +285,7 @@ def ftrl(
     beta: float = 0.0,
     initial_accumulator_value: float = 0.1,
     clip_norm: float | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     skip_nonfinite: bool = False,
 ) -> Optimizer:
     """FTRL-Proximal, from "Ad Click Prediction: a View from the Trenches" (McMahan et al., 2013).
@@ -281,13 +311,30 @@ def ftrl(
     """
     require("ftrl", 0, jnp.inf, l1=l1, l2=l2, beta=beta)
     require("ftrl", 0, jnp.inf, initial_accumulator_value=initial_accumulator_value)
-    slots = [filled(initial_accumulator_value), filled(0)]
+
+    def rule(
+        rate: Array, step: Array, grad: Array, param: Array, squares: Array, linear: Array
+    ) -> Sequence[Array]:
+        # A schedule may start at a rate of zero, which the formula would divide by.
+        moves = rate > 0
+        rate = jnp.where(moves, rate, 1)
+        new_squares = squares + grad * grad
+        root = jnp.sqrt(new_squares)
+        new_linear = linear + grad - (root - jnp.sqrt(squares)) / rate * param
+        curvature = (beta + root) / rate + l2
+        weight = (jnp.clip(new_linear, -l1, l1) - new_linear) / curvature
+        update = jnp.where(curvature == 0, 0, weight - param)
+        pairs = (update, 0), (new_squares, squares), (new_linear, linear)
+        return [jnp.where(moves, after, before) for after, before in pairs]
+
+    slots = [functools.partial(jnp.full_like, fill_value=initial_accumulator_value), jnp.zeros_like]
+    # The paper defines a step only for the weights that have a gradient.
     return from_rule(
-        "ftrl",
-        learning_rate,
-        lambda *_: (l1, l2, beta),
+        rule,
         slots,
-        clip_norm,
-        stochastic_rounding,
-        skip_nonfinite,
+        learning_rate,
+        lazy=True,
+        clip_norm=clip_norm,
+        stochastic_rounding=stochastic_rounding,
+        skip_nonfinite=skip_nonfinite,
     )

@@ -19,9 +19,10 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from .._backends.portable import split_extras
+from .._backends.rows import Rows
 from .._compat import Aval, Equation, Value
-from .._primitives.gather import scatter, spread
-from .._row_grad import all_gather, flatten
+from .._primitives.gather import bag_of_each_id, scatter
+from .._row_lists import all_gather, expand, flatten, on_rows, plain
 from .._types import (
     axes_in,
     axis_names,
@@ -30,19 +31,17 @@ from .._types import (
     spec_of,
     spec_of_type,
     sum_dtype,
-    trailing,
+    vary_together,
 )
 from .indexing import written_rows
-
-Part = tuple[Array, Array]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sparse:
-    """The sum of `parts`, each ids and rows, and of the enclosing scan's `carries`."""
+    """The sum of `parts`, each a list of rows, and of the enclosing scan's `carries`."""
 
-    parts: tuple[Part, ...] = ()
+    parts: tuple[Rows, ...] = ()
     carries: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
 
@@ -92,12 +91,28 @@ def of_scatter(eqn: Equation, args: Sequence[Array]) -> Form:
     rows, ids, *extras = args
     weights, offsets = split_extras(extras, params["weighted"], params["pool"])
     rows = rows.astype(sum_dtype(params["dtype"]))
+    part = Rows(ids, rows)
     if params["pool"] != "none":
-        rows = spread(rows, ids, offsets)
-    if weights is not None:
-        weights = reshard(weights, spec_of(rows)[: ids.ndim], rows)
-        rows = rows * trailing(weights, rows.ndim).astype(rows.dtype)
-    return Sparse((as_part(ids, rows, eqn.outvars[0].aval),))
+        part = _of_bags(ids, rows, weights, offsets)
+    return Sparse((as_part(part, eqn.outvars[0].aval),))
+
+
+def _of_bags(ids: Array, pooled: Array, weights: Array | None, offsets: Array | None) -> Rows:
+    """The gradient of bags. It stays factored where that takes fewer rows."""
+    if offsets is None:
+        part = Rows(ids, jnp.expand_dims(pooled, ids.ndim - 1), jnp.zeros_like(ids), weights)
+    else:
+        # Offsets that are not valid make the bags NaN, and must not lead to another line's rows.
+        sources = bag_of_each_id(offsets, ids.shape[-1]).clip(0, None)
+        part = Rows(ids, pooled, reshard(sources, spec_of(ids)), weights)
+    leaves, structure = jax.tree.flatten(part)
+    part = structure.unflatten(vary_together(*leaves))
+    count, bags = ids.shape[-1], part.rows.shape[ids.ndim - 1]
+    is_shorter = isinstance(count * bags, int) and 0 < bags < count
+    spans_devices = bool(spec_of(ids)[-1])
+    return (
+        part if is_shorter and not spans_devices and not jnp.iscomplexobj(pooled) else expand(part)
+    )
 
 
 def of_indexing(eqn: Equation, args: Sequence[Value], target: Form) -> Form:
@@ -105,26 +120,25 @@ def of_indexing(eqn: Equation, args: Sequence[Value], target: Form) -> Form:
     # A scatter adds to its target, but a slice update overwrites it, so that must be all zeros.
     adds = eqn.primitive.name == "scatter-add"
     if isinstance(target, Sparse) and (adds or not (target.parts or target.carries)):
-        part = as_part(*written_rows(eqn, args), eqn.outvars[0].aval)
+        part = as_part(Rows(*written_rows(eqn, args)), eqn.outvars[0].aval)
         return Sparse((*target.parts, part), target.carries)
     return Dense(f"it is also used densely, besides {describe(eqn)}")
 
 
-def as_part(ids: Array, rows: Array, table: Aval) -> Part:
-    """The list that stands for `rows` added at `ids` to a gradient of the type `table`."""
+def as_part(part: Rows, table: Aval) -> Rows:
+    """The list that stands for `part` in a gradient of the type `table`."""
     row_axes, *row_spec = spec_of_type(table)
-    of_ids, num_rows = axes_in(spec_of(ids)), table.shape[0]
+    of_ids, num_rows = axes_in(spec_of(part.ids)), table.shape[0]
     if row_axes:
         # The optimiser will send each row to its owner, so no device needs the whole list.
-        return flatten(ids, rows, row_spec, keep_sharded=set(axis_names(row_axes)) <= set(of_ids))
-    if of_ids and isinstance(ids.size, int) and ids.size > 2 * num_rows:
+        return flatten(part, row_spec, keep_sharded=set(axis_names(row_axes)) <= set(of_ids))
+    if of_ids and isinstance(part.ids.size, int) and part.ids.size > 2 * num_rows:
         # A small replicated table: summing all its rows over the devices sends less than the list.
+        ids, rows, *_ = expand(part)
         touched = scatter(jnp.ones_like(ids), ids, num_rows) > 0
-        ids, rows = (
-            jnp.where(touched, lax.iota(jnp.int32, num_rows), -1),
-            scatter(rows, ids, num_rows),
-        )
-    return flatten(ids, rows, row_spec)
+        every_id = jnp.where(touched, lax.iota(jnp.int32, num_rows), -1)
+        part = Rows(every_id, scatter(rows, ids, num_rows))
+    return flatten(part, row_spec)
 
 
 def of_equation(
@@ -159,17 +173,18 @@ def _is_elementwise(eqn: Equation, forms: Sequence[Form]) -> bool:
     return not is_product and all({var.aval.shape} == shapes for var in eqn.outvars)
 
 
-def _on_mesh(part: Part, table: Aval) -> Part:
+def _on_mesh(part: Rows, table: Aval) -> Rows:
     """Rows that leave an `auto_axes` region must move to the mesh outside it."""
-    ids, rows = part
     mesh = table.sharding.mesh
-    if jax.typeof(rows).sharding.mesh in (mesh, jax.sharding.AbstractMesh((), ())):
+    if jax.typeof(part.rows).sharding.mesh in (mesh, jax.sharding.AbstractMesh((), ())):
         return part
+    with jax.sharding.use_abstract_mesh(jax.typeof(part.rows).sharding.mesh):
+        ids, rows, *_ = plain(part)
     row_axes, *row_spec = spec_of_type(table)
     devices = math.prod(mesh.shape[name] for name in axis_names(row_axes))
     listed = None if len(ids) % devices else row_axes
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.reshard(part, (jax.P(listed), jax.P(listed, *row_spec)))
+        return Rows(*jax.sharding.reshard((ids, rows), (jax.P(listed), jax.P(listed, *row_spec))))
 
 
 def _same_shapes(eqn: Equation) -> bool:
@@ -188,7 +203,7 @@ def _row_by_row(eqn: Equation, args: Sequence[Array], forms: Sequence[Form]) -> 
     dtype, shape = sum_dtype(out.dtype), eqn.invars[side].aval.shape
 
     def each(fn: Callable[[Array], Array]) -> Sparse:
-        return Sparse(tuple((ids, fn(rows)) for ids, rows in form.parts))
+        return Sparse(tuple(on_rows(fn, part) for part in form.parts))
 
     if name == "convert_element_type":
         return each(lambda rows: (rows if dtype.kind == "c" else rows.real).astype(dtype))
@@ -204,5 +219,5 @@ def _row_by_row(eqn: Equation, args: Sequence[Array], forms: Sequence[Form]) -> 
     if name in ("psum", "psum_invariant") and not eqn.params.get("axis_index_groups"):
         axes = eqn.params["axes"]
         if not any(isinstance(axis, int) for axis in axes):
-            return Sparse(tuple(all_gather(*part, axes) for part in form.parts))
+            return Sparse(tuple(all_gather(part, axes) for part in form.parts))
     return None

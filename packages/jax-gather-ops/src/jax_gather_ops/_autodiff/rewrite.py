@@ -17,14 +17,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.sharding import PartitionSpec
 
 from .. import _compat
+from .._backends.rows import Rows
 from .._compat import Aval, Equation, Value
 from .._primitives.gather import scatter_p
-from .._row_grad import concatenate, flatten
+from .._row_lists import concatenate, flatten, plain
 from .._types import axis_names, in_range, reshard, spec_of, spec_of_type, vary, vary_together
 from .forms import (
     Dense,
     Form,
-    Part,
     Sparse,
     densified,
     describe,
@@ -144,7 +144,10 @@ def _scan(eqn: JaxprEqn, args: list[Value], forms: list[Form], indexing: bool) -
 
 
 def _joined(form: Form) -> Form:
-    return Sparse((concatenate(form.parts),)) if isinstance(form, Sparse) and form.parts else form
+    """`form` as one plain list, so that lists from different branches differ only in length."""
+    if isinstance(form, Sparse) and form.parts:
+        return Sparse((concatenate([*map(plain, form.parts)]),))
+    return form
 
 
 def _cond(eqn: JaxprEqn, args: list[Value], forms: list[Form], indexing: bool) -> Result:
@@ -158,14 +161,14 @@ def _cond(eqn: JaxprEqn, args: list[Value], forms: list[Form], indexing: bool) -
 
     by_output = list(zip(*map(types_of_forms, branches), strict=True))
     longest = {
-        i: max((part for form in options for part in form.parts), key=lambda part: part[0].shape)
+        i: max((part for form in options for part in form.parts), key=lambda part: part.ids.shape)
         for i, options in enumerate(by_output)
         if all(isinstance(form, Sparse) for form in options) and any(map(has_rows, options))
     }
 
     def padded(branch: ClosedJaxpr) -> Any:
         outs, found = run(branch, args[1:], inner, indexing)
-        return outs, {i: _pad(found[i], longest[i], outs[i].shape[0]) for i in longest}
+        return outs, {i: _pad(_joined(found[i]), longest[i], outs[i].shape[0]) for i in longest}
 
     outs, parts = lax.switch(args[0], [functools.partial(padded, branch) for branch in branches])
     reason = f"it is also used densely, in a branch of {describe(eqn)}"
@@ -175,26 +178,26 @@ def _cond(eqn: JaxprEqn, args: list[Value], forms: list[Form], indexing: bool) -
     ]
 
 
-def _pad(form: Any, types: tuple[Aval, Aval], num_rows: int) -> Part:
-    """The parts of `form` as one list of these `types`."""
-    parts = [concatenate(form.parts)] if form.parts else []
+def _pad(form: Any, types: Any, num_rows: int) -> Rows:
+    """A joined `form` as one list of these `types`."""
+    parts = [*form.parts]
     # Lists that are sharded differently may not divide evenly, so they are padded whole.
-    alike = all(spec_of(ids) == spec_of_type(types[0]) for ids, _ in parts)
+    alike = all(spec_of(part.ids) == spec_of_type(types.ids) for part in parts)
     if not alike:
-        parts = [flatten(ids, rows, spec_of(rows)[1:]) for ids, rows in parts]
-    missing = types[0].shape[0] - sum(len(ids) for ids, _ in parts)
+        parts = [flatten(part, spec_of(part.rows)[1:]) for part in parts]
+    missing = types.ids.shape[0] - sum(len(part.ids) for part in parts)
 
     def filler(aval: Aval, value: int) -> Array:
         x, spec = jnp.full((missing, *aval.shape[1:]), value, aval.dtype), spec_of_type(aval)
         return vary(reshard(x, spec if alike else (None, *spec[1:])), aval.manual_axis_type.varying)
 
     if missing or not parts:
-        parts.append((filler(types[0], num_rows), filler(types[1], 0)))
-    ids, rows = (
-        vary(reshard(x, spec_of_type(aval)), aval.manual_axis_type.varying)
-        for x, aval in zip(concatenate(parts), types, strict=True)
+        parts.append(Rows(filler(types.ids, num_rows), filler(types.rows, 0)))
+    return jax.tree.map(
+        lambda x, aval: vary(reshard(x, spec_of_type(aval)), aval.manual_axis_type.varying),
+        concatenate(parts),
+        types,
     )
-    return ids, rows
 
 
 def _shard_map(eqn: JaxprEqn, args: list[Value], forms: list[Form], indexing: bool) -> Result:
@@ -207,10 +210,9 @@ def _shard_map(eqn: JaxprEqn, args: list[Value], forms: list[Form], indexing: bo
             return densified([form], f"it is split by columns, or unreduced, in {describe(eqn)}")
         if not (row_axes[i] and isinstance(form, Sparse) and form.parts):
             return form
-        ids, rows = concatenate(form.parts)
-        ids, first = vary_together(ids, lax.axis_index(row_axes[i]) * len(shard))
-        ids = jnp.where(in_range(ids, len(shard)), ids + first, -1)
-        return Sparse(((ids, vary(rows, row_axes[i])),))
+        part = jax.tree.map(lambda x: vary(x, row_axes[i]), concatenate(form.parts))
+        ids, first = vary_together(part.ids, lax.axis_index(row_axes[i]) * len(shard))
+        return Sparse((part._replace(ids=jnp.where(in_range(ids, len(shard)), ids + first, -1)),))
 
     def body(*shards: Array) -> Result:
         outs, found = run(eqn.params["jaxpr"], shards, _entering(eqn, forms), indexing)
@@ -225,12 +227,12 @@ def _shard_map(eqn: JaxprEqn, args: list[Value], forms: list[Form], indexing: bo
 
 
 def _as_lists(form: Form, keep_sharded: bool = False) -> Any:
-    """`form` with each part's ids flattened to one axis."""
+    """`form` with each part flattened to one list."""
     if not isinstance(form, Sparse):
         return form
     parts = tuple(
-        flatten(ids, rows, spec_of(rows)[ids.ndim :], keep_sharded=keep_sharded)
-        for ids, rows in form.parts
+        flatten(part, spec_of(part.rows)[part.ids.ndim :], keep_sharded=keep_sharded)
+        for part in form.parts
     )
     return Sparse(parts, form.carries)
 

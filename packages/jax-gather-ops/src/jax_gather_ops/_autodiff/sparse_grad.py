@@ -14,7 +14,9 @@ from jax.extend.core import ClosedJaxpr
 from jaxtyping import PyTree
 
 from .. import _compat
-from .._row_grad import Gradient, RowGrad, concatenate
+from .._primitives.after import depending_on
+from .._row_grad import Gradient, from_rows
+from .._row_lists import concatenate
 from .._types import in_range, is_trainable, or_sentinel, trailing, varying
 from . import rewrite
 from .fast_reads import with_fast_reads
@@ -222,12 +224,17 @@ def _row_gradients(
         grads, forms = rewrite.run(backward, [seed], [None], indexing)
         for i, (grad, form) in enumerate(zip(grads, forms, strict=True)):
             if isinstance(form, Sparse) and form.parts:
-                ids, rows = concatenate(form.parts)
+                part = concatenate(form.parts)
+                ids, rows = part.ids, part.rows
                 if returns_loss and varying(loss) <= varying(ids):
-                    ids = _after(loss, ids)
-                # A bad id reads as NaN, and its row of the gradient often is NaN too.
-                rows = jnp.where(trailing(in_range(ids, len(grad)), rows.ndim), rows, 0)
-                grads[i] = RowGrad(or_sentinel(ids, len(grad)), rows, len(grad), dtype=grad.dtype)
+                    # If the loss is linear in the rows, their gradient does not depend on the
+                    # lookup. XLA could then update the table first, and copies it to be safe.
+                    ids = depending_on(ids, loss)
+                if part.sources is None:
+                    # A bad id reads as NaN, and its row of the gradient often is NaN too.
+                    rows = jnp.where(trailing(in_range(ids, len(grad)), rows.ndim), rows, 0)
+                part = part._replace(ids=or_sentinel(ids, len(grad)), rows=rows)
+                grads[i] = from_rows(part, len(grad), grad.dtype)
         return grads
 
     traced, shapes = jax.make_jaxpr(with_rows, return_shape=True)(seed)
@@ -235,14 +242,3 @@ def _row_gradients(
     live, _ = _compat.remove_dead_code(jaxpr, [True] * len(jaxpr.outvars), keep_inputs=True)
     outs = jax.core.eval_jaxpr(live, consts, seed)
     return jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, outs))
-
-
-def _after(loss: Array, ids: Array) -> Array:
-    """The same ids, which XLA must compute after the loss.
-
-    If the loss is linear in the rows, their gradient does not depend on the lookup. XLA could then
-    update the table before reading it, and copies the table to be safe. An optimization barrier
-    does not help, as XLA removes it before it decides. So the ids get a term that is always zero.
-    """
-    never = jnp.isnan(loss) & jnp.isfinite(loss)
-    return ids + never.astype(ids.dtype)

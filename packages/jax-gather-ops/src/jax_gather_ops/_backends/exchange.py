@@ -14,12 +14,16 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from .._types import Fill, fill_value, in_range, or_sentinel, sum_dtype, trailing
-from . import native, portable, rules
+from . import pieces, portable
+from .job import Job, Reduction, Rule
+from .machine import Machine
 from .portable import Pool
+from .rows import Rows
 
 Carry = TypeVar("Carry")
 
@@ -36,12 +40,12 @@ class Exchange:
     Attributes:
         axes: The mesh axes that split the table's rows.
         num_rows: The rows of the whole table.
-        kernels: Whether the work on each device may use the C++ kernels.
+        machine: What each device is.
     """
 
     axes: tuple[Hashable, ...]
     num_rows: int
-    kernels: bool
+    machine: Machine
 
     @property
     def devices(self) -> int:
@@ -68,8 +72,7 @@ class Exchange:
         """`jgo_gather` of this device's ids from the whole table, of which it holds `shard`."""
         weights, offsets = portable.split_extras(extras, weighted, pool)
         bags = ids.shape[:-1] if offsets is None else offsets.shape
-        is_long = ids.size >= math.prod(bags) * max(_MIN_POOLED_LENGTH, 2 * self.devices)
-        if pool != "none" and is_long:
+        if pool != "none" and self._are_long(math.prod(bags), ids.size):
             return self._pool_at_owners(shard, ids, weights, offsets, fill, dtype)
         unique, places = portable.distinct(or_sentinel(ids.ravel(), self.num_rows), self.num_rows)
         # A bad id stays outside the fetched rows, on the same side, so `fill` treats it the same.
@@ -77,53 +80,43 @@ class Exchange:
         options = {"weighted": weighted, "pool": pool, "fill": fill, "dtype": dtype}
         return self._read(self._fetch(shard, unique), places, *extras, **options)
 
-    def update(
-        self, ids: Array, rows: Array, hyper: Array, *shards: Array, rule: str
-    ) -> list[Array]:
-        """`jgo_update` of this device's shards, with the gradient rows of all devices."""
-        if rules.has_seed(rule, hyper):
-            # Rounding is seeded by the row's id in the whole table.
-            seed = rules.seed_of(hyper) + self.first_row.astype(jnp.uint32)
-            hyper = rules.with_seed(rule, hyper, seed)
+    def update(self, job: Job, rule: Rule) -> list[Array]:
+        """`jgo_update` of this device's shards, with the gradients of all devices."""
 
-        def apply(shards: list[Array], ids: Array, rows: Array, _: Array) -> list[Array]:
-            args = ids, rows, hyper, *shards
-            return list(self._local(native.update, rules.update, *args, rule=rule))
+        def apply(written: list[Array], grad: Rows) -> list[Array]:
+            return self._update_shards(job.with_written(written).with_grad(grad), rule)
 
-        return self._deliver(*self._merge(ids, rows, self.num_rows), apply, list(shards))
+        return self._deliver(job.grad, apply, job.written)
+
+    def update_alike(self, job: Job, rule: Rule) -> list[Array]:
+        """`update` when every device already holds the whole gradient."""
+        return self._update_shards(job._replace(ids=self._in_shard(job.ids)), rule)
+
+    def reduce(self, job: Job, rule: Rule, reduction: Reduction) -> list[Array]:
+        """`jgo_reduce` over the ids that this device owns, with the gradients of all devices."""
+        own = reduction._replace(num_rows=self.shard_rows)
+
+        def add(total: list[Array], grad: Rows) -> list[Array]:
+            return pieces.joined(own, total, self.machine.reduce(job.with_grad(grad), rule, own))
+
+        return self._deliver(job.grad, add, pieces.of_no_rows(job, rule, own))
 
     def scatter(self, ids: Array, rows: Array) -> Array:
         """This device's shard of a table of zeros to which all devices add their rows."""
 
-        def add(shard: Array, ids: Array, rows: Array, _: Array) -> Array:
-            return shard.at[ids].add(rows, mode="drop", wrap_negative_indices=False)
+        def add(shard: Array, grad: Rows) -> Array:
+            return shard.at[grad.ids].add(grad.rows, mode="drop", wrap_negative_indices=False)
 
         zeros = jnp.zeros((self.shard_rows, *rows.shape[1:]), rows.dtype)
-        return self._deliver(*self._merge(ids, rows, self.num_rows), add, zeros)
+        return self._deliver(Rows(ids, rows), add, zeros)
 
-    def deduplicate(self, ids: Array, rows: Array) -> tuple[Array, Array]:
-        """Leave each id on just one of the devices that hold it, with the sum of all its rows.
+    def _update_shards(self, job: Job, rule: Rule) -> list[Array]:
+        # Rounding is seeded by the row's id in the whole table.
+        seed = job.seed + self.first_row.astype(jnp.uint32)
+        return self.machine.update(job._replace(seed=seed), rule)
 
-        The sums return to the senders, since an owner may get more ids than it has room for.
-        """
-        ids, rows = self._merge(ids, rows, self.num_rows)
-
-        def answer(merged: Any, received: Array, grads: Array, places: Array) -> Any:
-            count = len(received)
-            _, groups = portable.distinct(or_sentinel(received, self.shard_rows), self.shard_rows)
-            order = lax.iota(jnp.int32, count)
-            keeps = jnp.full(count, count, jnp.int32).at[groups].min(order, mode="drop")
-            is_kept = portable.take(keeps, groups) == order
-            sums = jnp.zeros_like(grads).at[groups].add(grads, mode="drop")
-            kept = jnp.where(is_kept, received + self.first_row, self.num_rows)
-            answers = kept, self._read(sums, jnp.where(is_kept, groups, -1))
-            return tuple(
-                x.at[places].set(self._swap(new), mode="drop")
-                for x, new in zip(merged, answers, strict=True)
-            )
-
-        empty = jnp.full_like(ids, self.num_rows), jnp.zeros_like(rows)
-        return self._deliver(ids, rows, answer, empty)
+    def _are_long(self, bags: int, ids: int) -> bool:
+        return ids >= bags * max(_MIN_POOLED_LENGTH, 2 * self.devices)
 
     def _fetch(self, shard: Array, unique: Array) -> Array:
         """The table's rows at sorted ids."""
@@ -204,32 +197,80 @@ class Exchange:
 
         return lax.while_loop(lambda state: state[0], body, (jnp.array(True), starts, carry))[2]
 
-    def _deliver(
-        self,
-        ids: Array,
-        rows: Array,
-        receive: Callable[[Carry, Array, Array, Array], Carry],
-        carry: Carry,
+    def _deliver(self, grad: Rows, receive: Callable[[Carry, Rows], Carry], carry: Carry) -> Carry:
+        """Send a gradient to the owners of its ids. All that one id gets arrives in one call.
+
+        `receive(carry, grad)` gets a gradient for this device's shard, with -1 for unused places.
+        """
+        if grad.sources is not None and self._are_long(len(grad.rows), len(grad.ids)):
+            return self._deliver_bags(grad, receive, carry)
+        ids, rows = self.machine.merge(grad, self.num_rows)
+
+        def one_round(carry: Carry, received: Array, places: Array, _: Array) -> Carry:
+            return receive(carry, Rows(received, self._swap(self._read(rows, places))))
+
+        return self._send_in_order(ids, one_round, carry)
+
+    def _deliver_bags(
+        self, grad: Rows, receive: Callable[[Carry, Rows], Carry], carry: Carry
     ) -> Carry:
-        """Send rows with sorted, distinct ids to their owners. All rows of an id arrive together.
+        """`_deliver` for long bags: every device gets each bag's row once, and only ids are sent.
+
+        An id may repeat more often than a round has room for. Its owner then holds the id back,
+        and keeps the sum so far in a spare row, which joins the next round as a bag of its own.
+        """
+        bags = lax.all_gather(grad.rows, self.axes, tiled=True)
+        spare = len(bags)
+        bags = jnp.concatenate([bags, jnp.zeros_like(bags[:1])])
+        sources = grad.sources + lax.axis_index(self.axes) * len(grad.rows)
+        weights = [] if grad.weights is None else [grad.weights]
+        ids = or_sentinel(grad.ids, self.num_rows)
+        ordered, *payload = lax.sort((ids, sources, *weights), num_keys=1)
+
+        def one_round(state: Any, received: Array, places: Array, limit: Array) -> Any:
+            carry, bags, held_id = state
+            sources, *weights = (self._swap(portable.take(x, places)) for x in payload)
+            ids, sources = jnp.append(received, held_id), jnp.append(sources, np.int32(spare))
+            weights = [jnp.append(x, np.ones((), x.dtype)) for x in weights]
+            is_held = ids == limit
+            carry = receive(carry, Rows(jnp.where(is_held, -1, ids), bags, sources, *weights))
+            held = jnp.where(is_held, sources, -1)
+            total = self._read(bags, held, *weights, weighted=bool(weights), pool="last")
+            return carry, bags.at[spare].set(total), jnp.where(is_held.any(), limit, -1)
+
+        state = carry, bags, jnp.int32(-1)
+        return self._send_in_order(ordered, one_round, state, repeats=True)[0]
+
+    def _send_in_order(
+        self,
+        ordered: Array,
+        one_round: Callable[[Carry, Array, Array, Array], Carry],
+        carry: Carry,
+        repeats: bool = False,
+    ) -> Carry:
+        """Send sorted ids to their owners, so that each owner gets its ids in order.
 
         An optimiser must see the whole gradient of a row at once. So each round has a limit for
         each owner, the lowest id that some device has no room for, and sends only the ids below it.
-        `receive(carry, ids, rows, places)` gets the rows for this device's shard, with -1 for
-        unused places, and where in its own list the rows that it sent came from.
+        With `repeats` it also sends as many copies of the limit as fit, or it might never advance.
+
+        `one_round(carry, received, places, limit)` gets the ids for this device's shard or -1,
+        where in `ordered` those that it sent came from, and its own limit.
         """
-        starts, ends = self._runs(ids)
-        capacity = self._capacity(len(ids))
+        starts, ends = self._runs(ordered)
+        capacity = self._capacity(len(ordered), repeats)
 
         def body(state: tuple[Array, Array, Carry]) -> tuple[Array, Array, Carry]:
             _, cursors, carry = state
             beyond = cursors + capacity
-            left_over = jnp.where(beyond < ends, portable.take(ids, beyond), self.num_rows)
+            left_over = jnp.where(beyond < ends, portable.take(ordered, beyond), self.num_rows)
             limits = lax.pmin(left_over, self.axes)
-            stops = jnp.minimum(_search(ids, limits), ends)
-            places = self._places(cursors, stops, capacity, len(ids)).ravel()
-            received = self._in_shard(self._swap(self._ids_at(ids, places)))
-            carry = receive(carry, received, self._swap(self._read(rows, places)), places)
+            stops = _search(ordered, limits, side="right" if repeats else "left")
+            stops = jnp.minimum(stops, jnp.minimum(beyond, ends))
+            places = self._places(cursors, stops, capacity, len(ordered)).ravel()
+            received = self._in_shard(self._swap(self._ids_at(ordered, places)))
+            limit = limits[lax.axis_index(self.axes)] - self.first_row
+            carry = one_round(carry, received, places, limit)
             return jnp.any(limits < self.num_rows), stops, carry
 
         return lax.while_loop(lambda state: state[0], body, (jnp.array(True), starts, carry))[2]
@@ -262,21 +303,11 @@ class Exchange:
         return lax.all_to_all(x, self.axes, 0, 0, tiled=True)
 
     def _read(self, table: Array, ids: Array, *extras: Array, **options: Any) -> Array:
-        defaults = {"weighted": False, "pool": "none", "fill": "zero", "dtype": table.dtype}
-        options = {"batch_dims": 0, **defaults, **options}
-        return self._local(native.gather, portable.gather, table, ids, *extras, **options)
-
-    def _merge(self, ids: Array, rows: Array, num_rows: int) -> tuple[Array, Array]:
-        return self._local(native.merge, portable.merge, ids, rows, num_rows=num_rows)
-
-    def _local(
-        self, kernel: Callable[..., Any], fallback: Callable[..., Any], *args: Array, **params: Any
-    ) -> Any:
-        return native.kernel_or(kernel if self.kernels else fallback, fallback, *args, **params)
+        return self.machine.gather(table, ids, *extras, **options)
 
 
-def _search(ordered: Array, values: Array) -> Array:
-    """How many of the sorted ids are below each value."""
+def _search(ordered: Array, values: Array, side: str = "left") -> Array:
+    """How many of the sorted ids are below each value, or with `side="right"` not above it."""
     # A binary search is a loop, which is slow to compile, and for a few values no faster to run.
     method = "compare_all" if len(values) <= _FEW_VALUES else "scan"
-    return jnp.searchsorted(ordered, values, method=method).astype(jnp.int32)
+    return jnp.searchsorted(ordered, values, side, method=method).astype(jnp.int32)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jax
 
-_TARGETS = ("jgo_gather", "jgo_bag", "jgo_merge", "jgo_update", "jgo_formula")
+_TARGETS = ("jgo_gather", "jgo_bag", "jgo_merge", "jgo_update")
 _LIBRARY = "libjgo_kernels.so"
 
 # Part of jit's cache key, so that a function traced on one path is not reused on the other.

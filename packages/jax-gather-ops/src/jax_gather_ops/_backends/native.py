@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,18 +12,12 @@ from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
 from .._types import MAX_ROWS, Fill, fill_value, in_range, sum_dtype, trailing
-from . import formula
+from .formula import Unsupported, to_formula
+from .job import Job, Rule
 from .portable import Pool, split_extras
+from .rows import Rows
 
 _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float64, jnp.bfloat16, jnp.float16)))
-
-
-def kernel_or(
-    kernel: Callable[..., Any], fallback: Callable[..., Any], *args: Array, **params: Any
-) -> Any:
-    """Call `kernel`, one of the functions below, or `fallback` if it declines the operands."""
-    out = kernel(*args, **params)
-    return fallback(*args, **params) if out is NotImplemented else out
 
 
 def gather(
@@ -115,32 +108,47 @@ def _bag(
     )
 
 
-def merge(ids: Array, rows: Array, *, num_rows: int) -> Any:
-    if rows.dtype not in _FLOATS[:2] or not rows.size or ids.shape[-1] > MAX_ROWS:
+def merge(grad: Rows, num_rows: int) -> Any:
+    ids, rows = grad.ids, grad.rows
+    if rows.dtype not in _FLOATS[:2] or not rows.size or ids.ndim > 1 or ids.size > MAX_ROWS:
         return NotImplemented
-    results = [ShapeDtypeStruct(x.shape, x.dtype) for x in (ids, rows)]
-    return jax.ffi.ffi_call("jgo_merge", results)(ids, rows, num_rows=np.int64(num_rows))
+    sums = ShapeDtypeStruct((len(ids), *rows.shape[1:]), rows.dtype)
+    call = jax.ffi.ffi_call("jgo_merge", (ShapeDtypeStruct(ids.shape, ids.dtype), sums))
+    return call(*_operands(grad), num_rows=np.int64(num_rows))
 
 
-def update(ids: Array, rows: Array, hyper: Array, *arrays: Array, rule: str) -> Any:
-    if arrays[0].dtype not in _FLOATS or ids.size > MAX_ROWS:
+def update(job: Job, rule: Rule) -> Any:
+    dtype, table = job.rows.dtype, job.arrays[0]
+
+    def is_covered(x: Array) -> bool:
+        has_shape = x.shape == table.shape or x.size == len(table)
+        return has_shape and x.dtype in _FLOATS and sum_dtype(x.dtype) == dtype
+
+    if not all(map(is_covered, job.arrays)) or job.ids.size > MAX_ROWS:
         return NotImplemented
-    given = formula.parse(rule)
+    try:
+        formula = to_formula(job, rule)
+    except Unsupported:
+        return NotImplemented
+    clock = (np.zeros(0, dtype), np.int32(0)) if job.stamps is None else (job.factors, job.now)
+    read = *_operands(job.grad), formula.scalars, job.seed, *clock
     call = jax.ffi.ffi_call(
-        "jgo_update" if given is None else "jgo_formula",
-        [ShapeDtypeStruct(x.shape, x.dtype) for x in arrays],
-        input_output_aliases={3 + i: i for i in range(len(arrays))},
+        "jgo_update",
+        [ShapeDtypeStruct(x.shape, x.dtype) for x in job.written],
+        input_output_aliases={len(read) + i: i for i in range(len(job.written))},
     )
-    attributes = {"rule": rule} if given is None else _encoded(given)
-    return call(ids, rows, hyper, *arrays, **attributes)
+    return call(
+        *read,
+        *job.written,
+        steps=formula.steps,
+        results=formula.results,
+        num_values=np.int64(formula.num_values),
+        rounds=rule.rounds,
+    )
 
 
-def _encoded(given: formula.Formula) -> dict[str, Any]:
-    codes = list(formula.OPERATIONS)
-    steps = [[codes.index(name), *operands, 0, 0][:4] for name, operands in given.steps]
-    reported = [] if given.reported is None else [given.reported]
-    return {
-        "steps": np.array(steps, np.int32).ravel(),
-        "results": np.array([*given.results, *reported], np.int32),
-        "reports": bool(reported),
-    }
+def _operands(grad: Rows) -> tuple[Any, ...]:
+    """A gradient as the kernels take it, with an empty array for what it lacks."""
+    sources = np.zeros(0, np.int32) if grad.sources is None else grad.sources
+    weights = np.zeros(0, grad.rows.dtype) if grad.weights is None else grad.weights
+    return grad.ids, grad.rows, sources, weights

@@ -19,16 +19,18 @@ from jax.typing import DTypeLike
 
 from .._compat import Aval
 from .._types import Spec, axes_in, axis_names, mesh_of, spec_of_type, sum_dtype
-from . import native, portable, rules
+from . import portable
 from .exchange import Exchange
-from .native import kernel_or
+from .job import Job, Reduction, Rule
+from .machine import Machine
 from .portable import Pool
+from .rows import Rows
 
 Lowering = Callable[..., Any]
 
 
 def gather(
-    ins: Sequence[Aval], outs: Sequence[Aval], kernels: bool, *, batch_dims: int, **params: Any
+    ins: Sequence[Aval], outs: Sequence[Aval], machine: Machine, *, batch_dims: int, **params: Any
 ) -> Lowering | None:
     table, ids, *extras = ins
     lead = _lead(ids, params["pool"])
@@ -36,9 +38,9 @@ def gather(
         return None
     specs = [spec_of_type(table), *[spec_of_type(ids)] * (1 + len(extras))]
     if axes := _owners(specs[0], [*ins, *outs], ids):
-        read = functools.partial(Exchange(axes, table.shape[0], kernels).gather, **params)
-    elif kernels and _is_explicit([*ins, *outs]) and not any(specs[0]):
-        read = functools.partial(kernel_or, native.gather, portable.gather, batch_dims=0, **params)
+        read = functools.partial(Exchange(axes, table.shape[0], machine).gather, **params)
+    elif machine.kernels and _is_explicit([*ins, *outs]) and not any(specs[0]):
+        read = functools.partial(machine.gather, **params)
     else:
         return None
     return _on_each_device(read, specs, lead + specs[0][1:])
@@ -47,7 +49,7 @@ def gather(
 def scatter(
     ins: Sequence[Aval],
     outs: Sequence[Aval],
-    kernels: bool,
+    machine: Machine,
     *,
     batch_dims: int,
     weighted: bool,
@@ -67,7 +69,7 @@ def scatter(
             rows.astype(sum_dtype(dtype)), local_ids, weights, offsets, pool
         )
         rows = rows.reshape(local_ids.size, *rows.shape[local_ids.ndim :])
-        shard = Exchange(axes, num_rows, kernels).scatter(local_ids.ravel(), rows)
+        shard = Exchange(axes, num_rows, machine).scatter(local_ids.ravel(), rows)
         replicas = _replicas(ids, axes)
         return (lax.psum(shard, replicas) if replicas else shard).astype(dtype)
 
@@ -75,38 +77,85 @@ def scatter(
 
 
 def update(
-    ins: Sequence[Aval], outs: Sequence[Aval], kernels: bool, *, rule: str
+    ins: Sequence[Aval], outs: Sequence[Aval], machine: Machine, *, layout: Any, rule: Rule
 ) -> Lowering | None:
-    ids, _, hyper, table, *slots = ins
-    spec = spec_of_type(table)
-    if kernels and _is_explicit(ins) and not any(axes_in(spec_of_type(x)) for x in ins):
-        local = lambda *args: list(kernel_or(native.update, rules.update, *args, rule=rule))
-        return _on_each_device(local, [()] * len(ins), [()] * len(outs))
-    # A row's mean square and its random numbers both need the whole row.
-    needs_whole_rows = rule == "rowwise_adagrad" or rules.has_seed(rule, hyper)
-    if (needs_whole_rows and any(spec[1:])) or not (axes := _owners(spec, ins, ids)):
+    types: Job = layout.unflatten(ins)
+    spec, listed = spec_of_type(types.arrays[0]), spec_of_type(types.ids)
+    # A row's random numbers, like its norm, need the whole row.
+    if not _is_explicit(ins) or (any(spec[1:]) and (rule.whole_rows or rule.rounds)):
         return None
+    exchange = Exchange(axis_names(spec[0]), types.arrays[0].shape[0], machine)
 
-    def apply(local_ids: Array, rows: Array, *rest: Array) -> list[Array]:
-        if replicas := _replicas(ids, axes):
+    def apply(*operands: Array) -> list[Array]:
+        job = layout.unflatten(operands)
+        if not any(listed):
+            return exchange.update_alike(job, rule) if spec[0] else machine.update(job, rule)
+        grad = _own_part(job.grad)
+        if replicas := _replicas(types.ids, exchange.axes):
             # Every copy of the table applies the rows of all copies.
-            local_ids, rows = lax.all_gather((local_ids, rows), replicas, tiled=True)
-        return Exchange(axes, table.shape[0], kernels).update(local_ids, rows, *rest, rule=rule)
+            grad = _all_gather(grad, replicas)
+        return exchange.update(job.with_grad(grad), rule)
 
-    arrays = [spec[: x.ndim] for x in (table, *slots)]
-    listed = spec_of_type(ids)
-    return _on_each_device(apply, [listed, listed + spec[1:], (), *arrays], arrays)
-
-
-def deduplicate(
-    ins: Sequence[Aval], outs: Sequence[Aval], kernels: bool, *, num_rows: int
-) -> Lowering | None:
-    ids, rows = ins
-    spec = spec_of_type(ids) + spec_of_type(rows)[1:]
-    if ids.ndim != 1 or not num_rows or not (axes := _owners(spec, ins, ids)):
+    if any(listed) and not _owners(spec, ins, types.ids):
         return None
-    exchange, specs = Exchange(axes, num_rows, kernels), [spec[:1], spec]
-    return _on_each_device(lambda *args: list(exchange.deduplicate(*args)), specs, specs)
+    by_row = lambda x: spec[:1] if x.shape != types.arrays[0].shape else spec
+    specs = _specs(types, spec[1:])._replace(
+        arrays=tuple(map(by_row, types.arrays)),
+        constants=tuple(map(by_row, types.constants)),
+        stamps=None if types.stamps is None else spec[:1],
+    )
+    return _on_each_device(apply, layout.flatten_up_to(specs), specs.written)
+
+
+def reduce(
+    ins: Sequence[Aval],
+    outs: Sequence[Aval],
+    machine: Machine,
+    *,
+    layout: Any,
+    rule: Rule,
+    reduction: Reduction,
+) -> Lowering | None:
+    types: Job = layout.unflatten(ins)
+    listed, columns = spec_of_type(types.ids), spec_of_type(types.rows)[1:]
+    if not _is_explicit(ins) or (any(columns) and (rule.whole_rows or outs[0].ndim)):
+        return None
+    # The devices that hold the list share the table's rows out, whoever stores them.
+    owners = _owners(listed + columns, ins, types.ids)
+    if any(listed) and not (owners and reduction.num_rows):
+        return None
+
+    def apply(*operands: Array) -> list[Array]:
+        job = layout.unflatten(operands)
+        if owners:
+            exchange = Exchange(owners, reduction.num_rows, machine)
+            value, count = exchange.reduce(job.with_grad(_own_part(job.grad)), rule, reduction)
+            count = lax.psum(count, owners)
+        else:
+            value, count = machine.reduce(job, rule, reduction)
+        if axes := (*owners, *axes_in(columns)):
+            value = reduction.join(lax.all_gather(value, axes))
+        return [value, count]
+
+    return _on_each_device(apply, layout.flatten_up_to(_specs(types, columns)), [(), ()])
+
+
+def _specs(types: Job, columns: Spec) -> Any:
+    """A job of specs, in which the gradient is split as its ids are and the rest is replicated."""
+    listed = spec_of_type(types.ids)
+    grad = jax.tree.map(lambda _: listed, types.grad)._replace(rows=listed + columns)
+    return jax.tree.map(lambda _: (), types).with_grad(grad)
+
+
+def _own_part(grad: Rows) -> Rows:
+    """One device's part of a list. Its sources name only its own rows, but count from the first."""
+    return grad if grad.sources is None else grad._replace(sources=grad.sources % len(grad.rows))
+
+
+def _all_gather(grad: Rows, axes: tuple[Hashable, ...]) -> Rows:
+    if grad.sources is not None:
+        grad = grad._replace(sources=grad.sources + lax.axis_index(axes) * len(grad.rows))
+    return lax.all_gather(grad, axes, tiled=True)
 
 
 def _owners(table: Spec, avals: Sequence[Aval], ids: Aval) -> tuple[Hashable, ...]:
@@ -125,7 +174,7 @@ def _is_explicit(avals: Sequence[Aval]) -> bool:
         and mesh.size > 1
         and any(not aval.sharding.mesh.empty for aval in avals)
         and all(isinstance(size, int) for aval in avals for size in aval.shape)
-        and all(aval.size for aval in (*avals[:2], avals[-1]))
+        and all(aval.size for aval in avals)
         and not any(aval.sharding.spec.unreduced for aval in avals)
     )
 

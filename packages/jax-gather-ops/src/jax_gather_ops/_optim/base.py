@@ -9,18 +9,28 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Int32, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from .. import grads as grad_ops
-from .._hashing import mix
-from .._row_grad import Gradient, dense_shape, is_row_grad
-from .._types import in_range, is_trainable, sum_dtype, trailing
+from .._row_grad import Gradient, batch_shape, dense_shape, is_row_grad, rows_of
+from .._row_lists import expand
+from .._types import in_range, is_trainable
+from .resize import carry_over
+
+STATE_DOES_NOT_FIT = (
+    "state was not made for these params by this optimiser. Make it with init(params), and call "
+    "step(params, grads, state). If params holds a Python float, which init skips and jax.jit "
+    "turns into an array, make it an array first."
+)
+
+
+def _up_to_date(params: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+    return params, state
 
 
 class Optimizer(NamedTuple):
-    """An optimiser, as a pair of functions.
+    """An optimiser, as three functions.
 
     Donate `params` and `state` to the enclosing `jax.jit`, or each step copies the tables.
 
@@ -31,60 +41,55 @@ class Optimizer(NamedTuple):
             is a `RowGrad`, an array, or None to leave the parameter alone. `extra` is for the optax
             rules that take more, such as `value=`. It raises ValueError if the three trees
             disagree.
+        flush: `flush(params, state)` returns `(params, state)`, with every row given the steps
+            that it has missed. Call it before you evaluate or export. It costs a pass over the
+            tables, and training may go on from its result.
     """
 
     init: Callable[[PyTree], PyTree]
     step: Callable[..., tuple[PyTree, PyTree]]
+    flush: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]] = _up_to_date
 
+    def resize(self, params: PyTree, state: PyTree) -> PyTree:
+        """Make the state for tables that have gained rows. Call it outside `jax.jit`.
 
-class State(NamedTuple):
-    """The state of a built-in optimiser.
+        Args:
+            params: The parameters after `Tables.resize`, or with rows appended to arrays.
+            state: The state from before, which must have been flushed.
 
-    Attributes:
-        steps: The number of steps taken.
-        slots: The rule's accumulators, each a tree like the parameters.
-    """
+        Returns:
+            A state in which the old rows have what they had, and the new ones start afresh.
 
-    steps: Int32[Array, ""]
-    slots: tuple[PyTree, ...]
-
-
-def next_step(steps: Array) -> Array:
-    """One more step, short of overflow."""
-    return steps + (steps < jnp.iinfo(jnp.int32).max).astype(jnp.int32)
-
-
-def rounding_seed(steps: Array, leaf: int) -> Array:
-    """The seed of stochastic rounding for one leaf in one step."""
-    return mix(mix(steps.astype(jnp.uint32)) + np.uint32(leaf))
-
-
-def is_narrow(param: Array) -> bool:
-    """Whether `param` is stored in fewer bits than its update is computed in."""
-    return sum_dtype(param.dtype) != param.dtype
+        Raises:
+            ValueError: If a row has missed steps, or a table has changed in another way.
+        """
+        return carry_over(self.init(params), state)
 
 
 def optimizer(
     init: Callable[..., Any],
     step: Callable[..., Any],
+    flush: Callable[..., Any],
     clip_norm: ArrayLike | None,
     skip_nonfinite: bool,
 ) -> Optimizer:
     """Wrap functions that see only float arrays, and the gradients as a list in their order."""
     if isinstance(clip_norm, int | float) and not clip_norm > 0:
         raise ValueError(f"clip_norm must be positive or None, but is {clip_norm}.")
+    flush = jax.jit(flush)
 
     @jax.jit
     def guarded_step(floats: PyTree, grads: list[Gradient], state: PyTree, extra: PyTree) -> Any:
-        _check_state(state, jax.eval_shape(init, floats))
-
         def take(floats: PyTree, state: PyTree) -> Any:
             clipped = grads if clip_norm is None else grad_ops.clip(grads, clip_norm)
             return step(floats, clipped, state, **extra)
 
         if not skip_nonfinite:
             return take(floats, state)
-        return lax.cond(_all_finite(grads), take, lambda *unchanged: unchanged, floats, state)
+        if jax.tree.structure(flush.eval_shape(floats, state)[1]) != jax.tree.structure(state):
+            # A state from dense training gains a record, whether or not the step is taken.
+            floats, state = flush(floats, state)
+        return lax.cond(_all_finite(grads), take, _up_to_date, floats, state)
 
     def whole_step(
         params: PyTree, grads: PyTree, state: PyTree, **extra: PyTree
@@ -95,20 +100,24 @@ def optimizer(
         floats, state = guarded_step(
             _only(trained, params), matched(trained, params, grads), state, extra
         )
-        new = iter(jax.tree.leaves(floats))
-        leaves, structure = jax.tree.flatten(params)
-        leaves = [next(new) if used else p for p, used in zip(leaves, trained, strict=True)]
-        return jax.tree.unflatten(structure, leaves), state
+        return _with(trained, params, floats), state
 
-    return Optimizer(lambda params: init(_only(_trained(params), params)), whole_step)
+    def whole_flush(params: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        trained = _trained(params)
+        floats, state = flush(_only(trained, params), state)
+        return _with(trained, params, floats), state
+
+    return Optimizer(lambda params: init(_only(_trained(params), params)), whole_step, whole_flush)
 
 
 def _all_finite(grads: list[Gradient]) -> Array:
     def is_finite(grad: Gradient) -> Array:
         if not is_row_grad(grad):
             return jnp.isfinite(grad).all()
-        counts = trailing(in_range(grad.ids, grad.num_rows), grad.rows.ndim)
-        return (jnp.isfinite(grad.rows) | ~counts).all()
+        part = rows_of(grad)
+        largest = jnp.abs(part.rows).max(tuple(range(part.ids.ndim, part.rows.ndim)), initial=0)
+        ids, sizes, *_ = expand(part._replace(rows=largest))
+        return (jnp.isfinite(sizes) | ~in_range(ids, grad.num_rows)).all()
 
     flags = [is_finite(grad) for grad in grads if grad is not None]
     return functools.reduce(jnp.logical_and, flags, jnp.array(True))
@@ -145,14 +154,12 @@ def _only(trained: list[bool], params: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _check_state(state: PyTree, expected: PyTree) -> None:
-    given, wanted = ([np.shape(x) for x in jax.tree.leaves(tree)] for tree in (state, expected))
-    if type(state) is not type(expected) or given != wanted:
-        raise ValueError(
-            "step: state was not made for these params by this optimiser. Make it with "
-            "init(params), and call step(params, grads, state). If params holds a Python float, "
-            "which init skips and jax.jit turns into an array, make it an array first."
-        )
+def _with(trained: list[bool], params: PyTree, floats: PyTree) -> PyTree:
+    """`params` with the leaves of `floats` in place of those that are trained."""
+    new = iter(jax.tree.leaves(floats))
+    leaves, structure = jax.tree.flatten(params)
+    leaves = [next(new) if used else p for p, used in zip(leaves, trained, strict=True)]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def matched(trained: list[bool], params: PyTree, grads: PyTree) -> list[Any]:
@@ -174,7 +181,7 @@ def matched(trained: list[bool], params: PyTree, grads: PyTree) -> list[Any]:
         if grad is None:
             continue
         shape = dense_shape(grad) if is_row_grad(grad) else jnp.shape(grad)
-        batched = is_row_grad(grad) and grad.ids.ndim > 1
+        batched = is_row_grad(grad) and batch_shape(grad)
         if shape != param.shape or batched:
             name = jax.tree_util.keystr(path)
             raise ValueError(

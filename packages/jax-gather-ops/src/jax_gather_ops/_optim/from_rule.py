@@ -1,21 +1,36 @@
-"""Make an optimiser from one of the update rules in `_backends/rules.py`."""
+"""Make an optimiser from a function that updates one parameter."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, Int32, PyTree
 
-from .._backends.rules import update_dense, with_seed
-from .._primitives.update import update_rows
-from .._row_grad import Gradient, is_row_grad
-from .._types import sum_dtype
-from .base import Optimizer, State, is_narrow, next_step, optimizer, rounding_seed
+from .base import Optimizer
+from .from_optax import from_stepper
+from .stepper import Stepper
 
 Rate = ArrayLike | Callable[[Array], ArrayLike]
+
+
+class State(NamedTuple):
+    """The state of a built-in optimiser. If rows can miss steps, it has a third field, `missed`.
+
+    Attributes:
+        steps: The number of steps taken.
+        slots: The rule's accumulators, each a tree like the parameters.
+    """
+
+    steps: Int32[Array, ""]
+    slots: tuple[PyTree, ...]
+
+
+class _Transformation(NamedTuple):
+    init: Callable[..., State]
+    update: Callable[..., tuple[PyTree, State]]
 
 
 def require(where: str, low: float, high: float, **values: Rate) -> None:
@@ -25,24 +40,23 @@ def require(where: str, low: float, high: float, **values: Rate) -> None:
             raise ValueError(f"{where}: {name} must be in [{low}, {high}), but is {value}.")
 
 
-def filled(value: float) -> Callable[[Array], Array]:
-    """A function that makes a parameter's slot, full of `value`."""
-    return lambda param: jnp.full_like(param, value, sum_dtype(param.dtype))
-
-
 def from_rule(
-    rule: str,
-    learning_rate: Rate,
-    scalars: Callable[[Array], Sequence[Any]],
+    rule: Callable[..., Sequence[Array]],
     slots: Sequence[Callable[[Array], Array]],
+    learning_rate: Rate,
+    *,
+    lazy: bool = False,
     clip_norm: float | None,
     stochastic_rounding: bool,
     skip_nonfinite: bool,
 ) -> Optimizer:
-    """The optimiser for `rule`.
+    """The optimiser for a rule.
 
-    `scalars(step)` gives the rule's scalars after the learning rate, and each of `slots` makes one
-    slot of a parameter.
+    Args:
+        rule: `rule(rate, step, grad, param, *slots)` returns the update and the new slots. All are
+            at least float32, and `step` counts from 1.
+        slots: For each slot, a function that makes it from a parameter.
+        learning_rate, lazy, clip_norm, stochastic_rounding, skip_nonfinite: As for `optim.adam`.
     """
     is_number = isinstance(learning_rate, int | float) or hasattr(learning_rate, "dtype")
     if not (is_number or callable(learning_rate)):
@@ -58,39 +72,36 @@ def from_rule(
                 )
         return State(jnp.zeros((), jnp.int32), tuple(jax.tree.map(s, params) for s in slots))
 
-    def step(
-        params: PyTree, grads: list[Gradient], state: State, **_: PyTree
-    ) -> tuple[PyTree, State]:
-        leaves, structure = jax.tree.flatten(params)
+    def update(grads: PyTree, state: State, params: PyTree, **_: Any) -> tuple[PyTree, State]:
         rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate
         if jnp.ndim(rate):
             raise ValueError(
-                f"step: learning_rate must be a scalar, but has shape {jnp.shape(rate)}. "
+                f"learning_rate must be a scalar, but has shape {jnp.shape(rate)}. "
                 "For a rate that changes, pass a function of the step."
             )
-        steps = next_step(state.steps)
-        hypers = {
-            dtype: jnp.stack([jnp.asarray(x, dtype) for x in (rate, *scalars(steps.astype(dtype)))])
-            for dtype in dict.fromkeys(sum_dtype(leaf.dtype) for leaf in leaves)
-        }
-        new: list[list[Array]] = []
-        for grad, *arrays in zip(grads, leaves, *map(jax.tree.leaves, state.slots), strict=True):
-            hyper = hypers[sum_dtype(arrays[0].dtype)]
-            if any(slot.dtype != hyper.dtype for slot in arrays[1:]):
-                raise ValueError(
-                    f"step: state must be {hyper.dtype} for {arrays[0].dtype} params, but is "
-                    f"{arrays[1].dtype}. Make it with init(params), and do not cast it."
-                )
-            if stochastic_rounding and is_narrow(arrays[0]):
-                hyper = with_seed(rule, hyper, rounding_seed(steps, len(new)))
-            if is_row_grad(grad):
-                arrays = update_rows(rule, hyper, grad.ids, grad.rows, arrays)
-            elif grad is not None:
-                arrays = update_dense(rule, hyper, grad, arrays)
-            new.append(arrays)
-        params, *trees = (
-            jax.tree.unflatten(structure, [a[i] for a in new]) for i in range(1 + len(slots))
-        )
-        return params, State(steps, tuple(trees))
+        steps = state.steps + (state.steps < jnp.iinfo(jnp.int32).max)
 
-    return optimizer(init, step, clip_norm, skip_nonfinite)
+        def one(grad: Array, param: Array, *own: Array) -> Sequence[Array]:
+            dtype = param.dtype
+            if any(slot.dtype != dtype for slot in own):
+                raise ValueError(
+                    f"step: state must be {dtype} for these params, but is {own[0].dtype}. "
+                    "Make it with init(params), and do not cast it."
+                )
+            outs = rule(jnp.asarray(rate, dtype), steps.astype(dtype), grad, param, *own)
+            return [out.astype(dtype) for out in outs]
+
+        outs = [*map(one, *map(jax.tree.leaves, (grads, params, *state.slots)))]
+        structure = jax.tree.structure(params)
+        updates, *new = (
+            structure.unflatten([out[k] for out in outs]) for k in range(1 + len(slots))
+        )
+        return updates, State(steps, tuple(new))
+
+    stepper = Stepper(
+        _Transformation(init, update),
+        lazy,
+        rounds=stochastic_rounding,
+        count_steps=lambda state: state.steps,
+    )
+    return from_stepper(stepper, clip_norm, skip_nonfinite)

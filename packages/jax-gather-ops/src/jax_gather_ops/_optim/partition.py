@@ -9,8 +9,10 @@ import jax
 from jaxtyping import PyTree
 
 from .._row_grad import Gradient
-from .base import Optimizer, optimizer
-from .from_optax import Transformation, check_transformation, lazy_form
+from .base import STATE_DOES_NOT_FIT, Optimizer, optimizer
+from .from_optax import check_transformation, from_stepper
+from .plans import Transformation
+from .stepper import Stepper
 
 
 def partition(
@@ -23,8 +25,7 @@ def partition(
     """Use a different optimiser for each part of the parameters, as `optax.partition` does.
 
     Args:
-        optimizers: An optimiser for each label. One from optax runs as in `from_optax`, and may
-            be any rule at all if its part has no table.
+        optimizers: An optimiser for each label. One from optax runs as in `from_optax`.
         labels: A tree of labels with the structure of the parameters, in which one label may stand
             for a whole subtree. Or a function that makes such a tree from the parameters.
         clip_norm: Clip the gradients of all parts together to this global norm.
@@ -51,8 +52,11 @@ def partition(
     for label, opt in optimizers.items():
         if not isinstance(opt, Optimizer):
             check_transformation(f"partition: optimizers[{label!r}]", opt)
+    # A part may hold no table, so only a step can tell whether its rule is slow.
     parts = {
-        label: opt if isinstance(opt, Optimizer) else lazy_form(opt)
+        label: opt
+        if isinstance(opt, Optimizer)
+        else from_stepper(Stepper(opt, warns_at_init=False))
         for label, opt in optimizers.items()
     }
     # A tree of labels may itself be callable, as a model or `Tables` is.
@@ -73,16 +77,27 @@ def partition(
             label: opt.init(part_of(label, params, names, leaves)) for label, opt in parts.items()
         }
 
-    def step(params: PyTree, grads: list[Gradient], state: PyTree, **extra: PyTree) -> Any:
+    def in_each_part(
+        call: Callable[..., Any], params: PyTree, state: PyTree, *trees: list[Any]
+    ) -> Any:
+        """Join the results of `call(opt, params, *trees, state)` for each part."""
+        if not isinstance(state, dict) or state.keys() != parts.keys():
+            raise ValueError(STATE_DOES_NOT_FIT)
         names, (leaves, structure) = leaf_labels(params), jax.tree.flatten(params)
         updated, new_state = {}, {}
         for label, opt in parts.items():
-            own = (part_of(label, params, names, x) for x in (leaves, grads))
-            new, new_state[label] = opt.step(*own, state[label], **extra)
+            own = (part_of(label, params, names, x) for x in (leaves, *trees))
+            new, new_state[label] = call(opt, *own, state[label])
             updated[label] = iter(jax.tree.leaves(new))
         return jax.tree.unflatten(structure, [next(updated[name]) for name in names]), new_state
 
-    return optimizer(init, step, clip_norm, skip_nonfinite)
+    def step(params: PyTree, grads: list[Gradient], state: PyTree, **extra: PyTree) -> Any:
+        return in_each_part(lambda opt, *args: opt.step(*args, **extra), params, state, grads)
+
+    def flush(params: PyTree, state: PyTree) -> Any:
+        return in_each_part(lambda opt, *args: opt.flush(*args), params, state)
+
+    return optimizer(init, step, flush, clip_norm, skip_nonfinite)
 
 
 def _spread(labels: PyTree, params: PyTree, known: Mapping[Any, Optimizer]) -> list[Hashable]:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from .._backends.machine import Machine
 from .._compat import AxisData, Value
 from .._types import vary_together
 from .define import batch_in_front, define
@@ -64,8 +65,8 @@ def _on_host(values: Array, bad: Array, *, message: str, **_: Any) -> Array:
     return values + on_device(found, value)
 
 
-def _on_accelerator(values: Array, bad: Array, *, cpu_only: bool, **params: Any) -> Array:
-    return values if cpu_only else _on_host(values, bad, **params)
+def _lower(machine: Machine, values: Array, bad: Array, *, cpu_only: bool, **params: Any) -> Array:
+    return values if cpu_only and not machine.on_cpu else _on_host(values, bad, **params)
 
 
 def _batch(
@@ -78,7 +79,6 @@ check_p = define(
     "jgo_check",
     _unchecked,
     batch=_batch,
-    portable=_on_accelerator,
-    on_cpu=_on_host,
+    lower=_lower,
     on_export=lambda exportable, **_: _unchecked if exportable else None,
 )

@@ -1,4 +1,4 @@
-"""Define a primitive from its portable implementation and, where it has one, its C++ kernel."""
+"""Define a primitive from its implementation on one device, and that on a mesh."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from .. import _compat
 from .._backends import library
+from .._backends.machine import Machine
 from .._compat import Aval, AxisData, Value
 from .._types import mesh_of
 
@@ -26,11 +27,10 @@ def define(
     abstract_eval: Function,
     *,
     batch: Function,
-    portable: Function,
-    on_cpu: Function | None = None,
-    kernel: Function | None = None,
+    lower: Function,
     exchange: Function | None = None,
     on_export: Function | None = None,
+    inspect: Function | None = None,
     multiple_results: bool = False,
 ) -> Primitive:
     """Make a primitive that runs eagerly, under vmap and on every platform.
@@ -39,12 +39,11 @@ def define(
         name: The name that jaxprs show.
         abstract_eval: Gives the results' types from the operands'.
         batch: The batching rule, called only if some operand is batched.
-        portable: The implementation in plain JAX.
-        on_cpu: Replaces `portable` on CPU.
-        kernel: Calls the C++ kernel, or returns NotImplemented. It is tried first on CPU, if the
-            primitive's `kernels` parameter is true.
-        exchange: A function of `_backends/sharded.py`, which is tried before all the others.
+        lower: The implementation, which takes a `Machine` before the operands. That may use the
+            C++ kernels if the primitive's `kernels` parameter is true.
+        exchange: A function of `_backends/sharded.py`, which is tried before `lower`.
         on_export: Given the parameters, returns the implementation for `jax.export`, or None.
+        inspect: Is shown the context of each lowering, and the parameters.
         multiple_results: Whether the primitive returns a list.
     """
     primitive = Primitive(name)
@@ -68,26 +67,25 @@ def define(
             return out, [None] * len(out) if multiple_results else None
         return batch(axis, args, dims, **params)
 
-    def lower(cpu: bool, ctx: mlir.LoweringRuleContext, *operands: Value, **params: Any) -> Any:
+    def lowering(cpu: bool, ctx: mlir.LoweringRuleContext, *operands: Value, **params: Any) -> Any:
         exported = _compat.is_exported(ctx)
         kernels = params.pop("kernels", False) and cpu and not exported and library.load().active
         params.pop("out_sharding", None)
+        if inspect and not exported:
+            inspect(ctx, **params)
 
-        def choose(*args: Array, **params: Any) -> Any:
-            # XLA cannot partition a custom call, and would gather the whole table to feed it.
-            usable = kernels and not _compat.is_partitioned(ctx)
-            out = kernel(*args, **params) if kernel and usable else NotImplemented
-            fallback = on_cpu if on_cpu and cpu else portable
-            return fallback(*args, **params) if out is NotImplemented else out
-
-        special = exchange(ctx.avals_in, ctx.avals_out, kernels, **params) if exchange else None
+        special = None
         if on_export and exported:
             special = on_export(**params)
-        return _lower(special or choose, ctx, *operands, **params)
+        elif exchange:
+            special = exchange(ctx.avals_in, ctx.avals_out, Machine(cpu, kernels), **params)
+        # XLA cannot partition a custom call, and would gather the whole table to feed it.
+        machine = Machine(cpu, kernels and not _compat.is_partitioned(ctx))
+        return _lower(special or functools.partial(lower, machine), ctx, *operands, **params)
 
     batching.fancy_primitive_batchers[primitive] = batch_rule
-    mlir.register_lowering(primitive, functools.partial(lower, False))
-    mlir.register_lowering(primitive, functools.partial(lower, True), platform="cpu")
+    mlir.register_lowering(primitive, functools.partial(lowering, False))
+    mlir.register_lowering(primitive, functools.partial(lowering, True), platform="cpu")
     return primitive
 
 

@@ -20,7 +20,8 @@ from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from .._backends import library, native, portable, sharded
+from .._backends import library, portable, sharded
+from .._backends.machine import Machine
 from .._backends.portable import Pool, split_extras
 from .._compat import Aval, AxisData, Value
 from .._types import (
@@ -242,16 +243,14 @@ gather_p = define(
     "jgo_gather",
     _gather_type,
     batch=_batch_gather,
-    portable=portable.gather,
-    on_cpu=functools.partial(portable.gather, on_cpu=True),
-    kernel=native.gather,
+    lower=Machine.gather,
     exchange=sharded.gather,
 )
 scatter_p: Primitive = define(
     "jgo_scatter",
     _scatter_type,
     batch=lambda *args, **params: _batch_all(scatter_p, *args, **params),
-    portable=portable.scatter,
+    lower=lambda machine, *args, **params: portable.scatter(*args, **params),
     exchange=sharded.scatter,
 )
 for _primitive in (gather_p, scatter_p):

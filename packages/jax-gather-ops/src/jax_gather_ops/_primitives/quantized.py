@@ -16,7 +16,8 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from .._backends import library, native, portable
+from .._backends import library, portable
+from .._backends.machine import Machine
 from .._backends.portable import Pool, split_extras
 from .._compat import Aval, AxisData, Value
 from .._types import Fill, in_range, mesh_of, reshard, spec_of, trailing, vary_together
@@ -98,8 +99,6 @@ quantized_gather_p = define(
     "jgo_quantized_gather",
     _type,
     batch=_batch,
-    portable=portable.quantized_gather,
-    on_cpu=functools.partial(portable.quantized_gather, on_cpu=True),
-    kernel=native.quantized_gather,
+    lower=Machine.quantized_gather,
 )
 ad.primitive_jvps[quantized_gather_p] = _jvp

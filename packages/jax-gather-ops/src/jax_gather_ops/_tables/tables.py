@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +16,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._ops.ids import Mode, check_policy
 from .._primitives.gather import gather
-from .._primitives.update import update_rows
-from .._types import axis_names, sum_dtype
+from .._primitives.update import set_rows
+from .._types import axis_names
 from .reading import read_stack
 from .requests import Input, make_requests
 from .specs import Feature, TableSpec, check_positive
@@ -28,6 +30,10 @@ class _Layout(NamedTuple):
     stacks: tuple[Stack, ...]
     features: tuple[tuple[str, Feature], ...]
     mode: Mode
+    # What `resize` needs to plan the stacks again. The specs have no `init`.
+    specs: tuple[tuple[str, TableSpec], ...]
+    shard_above: int
+    stripes: int
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -84,7 +90,12 @@ class Tables:
         if stripes > MAX_STRIPES:
             raise ValueError(f"Tables: stripes must be at most {MAX_STRIPES}, but is {stripes}.")
         inputs = _checked_features(tables, features)
-        self._layout = _Layout(plan_stacks(tables, shard_above, int(stripes)), inputs, mode)
+        stacks = plan_stacks(tables, shard_above, int(stripes))
+        shapes = tuple(
+            (name, dataclasses.replace(spec, dtype=jnp.dtype(spec.dtype).name, init=None))
+            for name, spec in sorted(tables.items())
+        )
+        self._layout = _Layout(stacks, inputs, mode, shapes, shard_above, int(stripes))
         self._stacks: dict[str, Any] = {}
         for i, stack in enumerate(self._layout.stacks):
             sharding = _sharding(stack, mesh or jax.sharding.get_abstract_mesh(), axis)
@@ -184,6 +195,52 @@ class Tables:
             self._stacks | {stack.name: _put(stack, self._array(stack), name, values)}
         )
 
+    def resize(
+        self,
+        name: str,
+        rows: int,
+        *,
+        key: PRNGKeyArray | None = None,
+        init: Callable[..., Array] | None = None,
+    ) -> Tables:
+        """Give one table more rows. `Optimizer.resize` does the same for an optimiser's state.
+
+        Args:
+            name: The table's name.
+            rows: Its new number of rows.
+            key: The random key for the new rows. By default it follows from `name` and `rows`.
+            init: Their initialiser, as in `TableSpec`, and with the same default.
+
+        Returns:
+            A new `Tables`, laid out as one that is built with the larger size. Every old id reads
+            what it did.
+
+        Raises:
+            ValueError: If there is no such table, or it has more rows than `rows`.
+        """
+        layout, (_, before) = self._layout, self._stack_of(name).span(name)
+        specs = dict(layout.specs)
+        specs[name] = dataclasses.replace(specs[name], rows=rows, init=init)
+        if rows < before:
+            raise ValueError(
+                f"Tables: the table {name!r} has {before:,} rows, and cannot shrink to {rows:,}. "
+                "Build new Tables, and move the rows to keep with table and with_table."
+            )
+        if key is None:
+            key = jax.random.key(zlib.crc32(f"{name} {rows}".encode()) >> 1)
+        mesh, axis = self._placement()
+        larger = Tables(
+            specs,
+            dict(layout.features),
+            key=key,
+            mesh=mesh,
+            axis=axis,
+            mode=layout.mode,
+            shard_above=layout.shard_above,
+            stripes=layout.stripes,
+        )
+        return with_rows_of(larger, self)
+
     def __repr__(self) -> str:
         tables = {stack.name: [name for name, _ in stack.tables] for stack in self._layout.stacks}
         return f"Tables({tables}, features={[name for name, _ in self._layout.features]})"
@@ -202,6 +259,13 @@ class Tables:
     def _replace(self, stacks: dict[str, Any]) -> Tables:
         return self.tree_unflatten(self._layout, [stacks])
 
+    def _placement(self) -> tuple[Any, Hashable]:
+        """The mesh that the stacks are on, and the axes that split the rows of the sharded ones."""
+        shardings = [getattr(array, "sharding", None) for array in self._stacks.values()]
+        named = [sharding for sharding in shardings if isinstance(sharding, NamedSharding)]
+        axes = [sharding.spec[0] for sharding in named if any(sharding.spec[:1])]
+        return named[0].mesh if named else None, axes[0] if axes else None
+
     def _array(self, stack: Stack) -> Array:
         return jnp.asarray(self._stacks[stack.name])
 
@@ -212,6 +276,21 @@ class Tables:
                 f"Tables: there is no table {table!r}. The tables are {sorted(stacks)}."
             )
         return stacks[table]
+
+
+def with_rows_of(larger: Tables, smaller: Tables) -> Tables:
+    """`larger` with the rows of `smaller` at the start of each table. Both may be slots of a state."""
+    stacks = larger.stacks
+    for stack in larger._layout.stacks:
+        if stack in smaller._layout.stacks:
+            stacks[stack.name] = smaller._stacks[stack.name]
+        # A state has no rows for a stack that its optimiser does not train.
+        elif getattr(stacks[stack.name], "shape", ())[:1] == (stack.num_rows,):
+            for name, _ in stack.tables:
+                rows = smaller.table(name)
+                ids = _positions(stack, name)[: len(rows)]
+                stacks[stack.name] = set_rows(stacks[stack.name], ids, rows)
+    return larger._replace(stacks)
 
 
 def _checked_features(
@@ -293,11 +372,10 @@ def _positions(stack: Stack, table: str) -> Array:
 
 
 def _put(stack: Stack, array: Array, table: str, values: ArrayLike) -> Array:
-    values, shape = jnp.asarray(values), (stack.span(table)[1], stack.width)
+    values, shape = jnp.asarray(values), (stack.span(table)[1], *array.shape[1:])
     if values.shape != shape:
         raise ValueError(
             f"Tables: the table {table!r} has shape {shape}, but its values have {values.shape}. "
             "Pass one row for each id."
         )
-    no_scalars = jnp.zeros(0, sum_dtype(array.dtype))
-    return update_rows("set", no_scalars, _positions(stack, table), values, [array])[0]
+    return set_rows(array, _positions(stack, table), values)
