@@ -59,6 +59,7 @@ EDITS = {
     "DT = [jnp.int8, jnp.int32][@ - 1]\ndef f(x): return int(jnp.array(x * 100).astype(DT))": "DT in",
     "c = dict.fromkeys('ab'[:@], 5)\ndef f(x): return x * c.get('b', 1)": "c in",
     "c = dict.fromkeys(['ab', 'ba'][@ - 1])\ndef f(x): return x * next(iter(c))": "c in",
+    "c = {@: 0}.keys()\ndef f(x): return x in c": "c in",
     "c = [None, {'s': 5}][@ - 1]\ndef f(x): return x * (c['s'] if c else 1)": "c in",
     "c = {i: i * @ for i in range(30_000)}\ndef f(x): return c[x]": "c in",
     "c = collections.defaultdict(lambda: @)\ndef f(x): return c[x]": "the code of",

@@ -128,6 +128,17 @@ def test_a_task_has_the_settings_of_its_submit_and_its_own_key(backend):
     assert [inside.result(), outside.result()] == [(2, "float64", keys[0]), (1, "float32", keys[1])]
 
 
+def test_a_task_sees_changes_made_while_another_runs(tmp_path, monkeypatch):
+    look = lambda: (os.environ.get("SWEEP_NAME"), os.getcwd())
+    with Executor(2) as executor:
+        executor.submit(wait_for, tmp_path / "go")
+        assert executor.submit(look).result() == (None, os.getcwd())
+        monkeypatch.setenv("SWEEP_NAME", "new")
+        monkeypatch.chdir(tmp_path)
+        assert executor.submit(look).result() == ("new", str(tmp_path))
+        (tmp_path / "go").touch()
+
+
 def test_an_argument_that_is_refilled_after_submit():
     buffer, futures = np.zeros(2), []
     with Executor(1) as executor:

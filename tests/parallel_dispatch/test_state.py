@@ -44,6 +44,10 @@ SOURCE = """
     def _cached(x): return x * RATE
     def by_caches(x): return int(_traced(x)), _cached(x)
 
+    @functools.singledispatch
+    def _by_type(x): return x * RATE
+    def by_type(x): return _by_type(x)
+
     def by_identity(x, default=MISSING):
         with LOCK: return default is MISSING, RATE
     def by_connection(x):
@@ -112,9 +116,21 @@ def test_a_worker_forgets_what_it_traced_under_an_earlier_value(module):
 def test_what_nobody_changed_stays_the_workers_own(module):
     module.RATE = 7
     assert parallel_map(module.by_identity)([0]) == [(True, 7)]
+    assert [module.by_type(2)] == parallel_map(module.by_type)([2]) == [14]
     assert module.by_connection(1) == 1
     assert parallel_map(module.by_connection)([2]) == [2]
     module._db.close()
+
+
+@pytest.mark.parametrize("backend", ["threads", "devices"])
+def test_an_object_that_raises_when_it_is_looked_at(backend, tmp_path):
+    class Proxy:
+        def __getattribute__(self, name):
+            raise RuntimeError("outside a request")
+
+    proxy = Proxy()
+    run = parallel_map(lambda x: [x, proxy][0], backend=backend, checkpoint=tmp_path / "s.db")
+    assert run([1]) == [1]
 
 
 def test_a_change_that_cannot_be_sent_is_an_error(module):
@@ -182,5 +198,7 @@ def test_an_idle_generator_and_one_for_each_item_are_fine(backend):
     assert parallel_map(idle.double, backend=backend)([1, 2]) == [2, 4]
     f = lambda rng: idle.double(rng.random())
     assert parallel_map(f, backend=backend)(spawn()) == list(map(f, spawn()))
+    by_index = parallel_map(lambda i, rngs: f(rngs[i]), backend=backend)
+    assert by_index(range(3), spawn()) == list(map(f, spawn()))
     with Executor(backend=backend) as executor:
         assert list(executor.map(f, spawn())) == list(map(f, spawn()))

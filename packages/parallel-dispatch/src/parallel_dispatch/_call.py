@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -27,7 +28,7 @@ from ._arrays import (
 )
 from ._errors import MapError
 from ._options import Options
-from ._reach import Guarded, generators_in
+from ._reach import Guarded, Own, generators_in
 from ._run import Item, Shared, bind
 from ._snapshots import CopyPolicy, is_passive, protected, read_ahead
 
@@ -112,16 +113,18 @@ class Call:
         return (options.backend == "serial" or is_one_thread) and options.checkpoint is None
 
     @functools.cached_property
-    def own_generators(self) -> tuple[int | str, ...] | None:
-        """The arguments whose random generators an item may draw from. None if it need not be asked."""
+    def own_generators(self) -> Own | None:
+        """Which random generators an item may draw from, or None if there is no need to check."""
         if self.may_share_generators:
             return None
         for items in self.mapped:
             if type(items) not in (list, tuple) or len(items) < 2:
                 continue
             if generators_in(items[0]).keys() & generators_in(items[-1]).keys():
-                return ()
-        return self.argnums if generators_in([self.f, self.shared]) else None
+                return Own()
+        # A checkpoint would take captured generators for counters, and miss a change of their seed.
+        count = self.length if self.length and self.options.checkpoint is None else math.inf
+        return Own(self.argnums, count) if generators_in([self.f, self.shared], count) else None
 
     def guarded(self) -> Callable[..., Any]:
         """The function, made to raise if it draws from a random generator that items share."""

@@ -28,12 +28,13 @@ from ._compat import config_key, thread_config
 from ._errors import Failure
 from ._map import backend_for
 from ._options import Options
-from ._reach import Guarded, generators_in
+from ._reach import Guarded, Own, generators_in
 from ._run import Item, config_vars
 from ._scheduler import Chunk, Scheduler
 from ._shipping import portable_config
 from ._snapshots import copy_if_small, is_immutable
 
+_LINGER_SECONDS = 0.01  # for which the map waits for another task, as a new one takes 2 ms to start
 _POLL_SECONDS = 0.002  # between looks for new tasks, while some workers are busy and some are not
 
 
@@ -108,6 +109,8 @@ class Executor(concurrent.futures.Executor):
                 thread.start()
                 self._thread = thread
             self._queue.waiting.append(task)
+        if not self._queue.has_news.is_set():
+            self._queue.has_news.set()
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -119,6 +122,7 @@ class Executor(concurrent.futures.Executor):
         """
         with self._lock:
             self._is_shut_down, thread = True, self._thread
+        self._queue.has_news.set()
         if cancel_futures:
             self._queue.cancel_all()
         if wait and thread and thread is not threading.current_thread():
@@ -174,6 +178,7 @@ class _Queue:
 
     def __init__(self) -> None:
         self.waiting: collections.deque[_Task] = collections.deque()
+        self.has_news = threading.Event()  # a task has come, or none will
         self.read = 0  # tasks that have been taken
         self.is_interrupted = False
         self.checkpoint: Checkpoint | None = None
@@ -283,6 +288,10 @@ class _TaskScheduler(Scheduler):
         return _POLL_SECONDS if has_free_slot else super()._longest_wait()
 
     def _next_items(self, size: int) -> list[Item]:
+        self._queue.has_news.clear()
+        if not (self._tasks or self._queue.waiting):
+            self._queue.has_news.wait(_LINGER_SECONDS)
+            self.size = size = 1  # new work may be much slower than the last
         items: list[Item] = []
         while len(items) < size:
             is_known_to_be_quick = self._queue.next_kind() is self._timed_kind
@@ -305,9 +314,9 @@ class _TaskScheduler(Scheduler):
         fn, queue = task.fn, self._queue
         if not self.call.may_share_generators:
             if task.generators.keys() & queue.generators.keys():
-                fn = Guarded(fn, ())
+                fn = Guarded(fn, Own())
             elif self._reaches_generator:
-                fn = Guarded(fn, (*range(len(task.args)), *task.kwargs))
+                fn = Guarded(fn, Own([*range(len(task.args)), *task.kwargs]))
             queue.generators = task.generators or queue.generators
         if task.settings.key != self._own_settings.key:
             variables = list(task.settings.variables.items())

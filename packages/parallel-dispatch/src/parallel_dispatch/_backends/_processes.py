@@ -52,10 +52,11 @@ class Processes(Remote):
         defaults = dict.fromkeys(_BLAS_THREADS, "1")
         defaults["PJRT_NPROC"] = str(max(1, cores // self.slots))
         defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        self.environ = defaults | dict(os.environ)
+        self._defaults = defaults
         super().__init__(call)
 
     def prepare(self, job: Job, arrays: list[jax.Array]) -> _Message:
+        self.environ = self._defaults | dict(os.environ)
         if job.arrays.buffers:
             large = [x for x in arrays if x.nbytes >= LARGE]
             job.arrays = Parcel(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import os
 import sys
 import time
 from collections.abc import Hashable, Sequence
@@ -47,9 +48,15 @@ class _Lease:
     since: float
     has: dict[Place, bytes] = dataclasses.field(default_factory=dict)  # digests of variables
     had: dict[Place, bytes] = dataclasses.field(default_factory=dict)  # before its last chunk
+    surroundings: object = None  # of the job that it has
     loaded: bool = False  # it has the job
     busy: bool = True  # a reply is due
     mid_message: bool = False  # if Ctrl-C leaves this set, the pipe cannot be used again
+
+
+def _surroundings() -> object:
+    """What a job brings, and the caller of an `Executor` may change between its tasks."""
+    return dict(os.environ), os.getcwd(), list(sys.path)
 
 
 class Remote(Backend):
@@ -76,6 +83,7 @@ class Remote(Backend):
         job, packer, self._stamps = pack_job(self.call, self._variables)
         self._shared_code |= packer.sent
         self._in_job, self._wanted_then = dict(self._variables.digests), set(Variables.wanted)
+        self._surroundings = _surroundings() if self.call.is_live else None
         self._job = self.prepare(job, packer.arrays)
 
     @abc.abstractmethod
@@ -102,6 +110,8 @@ class Remote(Backend):
         self._chunk_code[slot] = packer.sent
         if self.call.is_live:
             self._variables = Variables(self.mapped_arrays)
+            if _surroundings() != self._surroundings:
+                self._pack_job()
         self._variables.add(packer.callables)
         self._needed[slot] = self._variables
         self._dispatch()
@@ -120,7 +130,10 @@ class Remote(Backend):
                     if not lease.busy and other not in self._unsent:
                         leases[slot], leases[other] = lease, leases[slot]
                         break
-            if not (lease := leases[slot]).busy:
+            lease = leases[slot]
+            if not lease.busy and lease.surroundings is not self._surroundings:
+                self._begin(lease)
+            if not lease.busy:
                 chunk = self._with_missing_state(slot)
                 lease.busy = lease.mid_message = True
                 lease.worker.run(chunk)
@@ -129,6 +142,7 @@ class Remote(Backend):
 
     def _begin(self, lease: _Lease) -> None:
         lease.has, lease.busy, lease.mid_message = dict(self._in_job), True, True
+        lease.loaded, lease.surroundings = False, self._surroundings
         lease.worker.begin(self._job)
         lease.mid_message = False
 

@@ -171,22 +171,18 @@ class Program:
 class TrialIds:
     """Gives each item of one call its id. It must see all the items, in order."""
 
-    def __init__(self, call: Call, sweep_digest: bytes) -> None:
-        self._has_key, self._sweep_digest = call.options.key is not None, sweep_digest
+    def __init__(self, call: Call, sweep: Mapping[str, str]) -> None:
+        self._has_key = call.options.key is not None
+        self._sweep = hashlib.sha256(encode(sorted(sweep.items()))).digest()[:8]
         self._counts: dict[bytes, int] = {}
 
     def next(self, index: int, content: bytes) -> bytes:
-        """Checkpoints of format 2 have the same ids, from other digests."""
-        total = hashlib.sha256(self._sweep_digest + content)
+        """The sweep, the item's content or a digest of that, and eight bytes of a number."""
+        if len(content) >= 32:
+            content = hashlib.sha256(content).digest()
         if self._has_key:
             number = index  # with the sweep's key, this determines the item's random key
         else:  # equal items are separate trials
-            short = content if len(content) < 64 else total.digest()
-            number = self._counts.get(short, 0)
-            self._counts[short] = number + 1
-        total.update(number.to_bytes(8))
-        return total.digest()
-
-
-def trial_ids(call: Call, sweep: Mapping[str, str]) -> TrialIds:
-    return TrialIds(call, hashlib.sha256(encode(sorted(sweep.items()))).digest())
+            number = self._counts.get(content, 0)
+            self._counts[content] = number + 1
+        return self._sweep + content + number.to_bytes(8)

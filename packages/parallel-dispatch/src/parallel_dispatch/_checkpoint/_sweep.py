@@ -17,12 +17,12 @@ from .._shipping import dumps_portable, loads_portable
 from . import _log, _old
 from ._identity import (
     Program,
+    TrialIds,
     Version,
     check_sweep,
     differences,
     identify_sweep,
     summarise,
-    trial_ids,
 )
 from ._records import Index, Refusal, Saved, describe_item, pack_trials
 
@@ -48,7 +48,7 @@ class Checkpoint:
         self.path = os.path.abspath(os.path.expanduser(call.options.checkpoint))
         self._call, self._warn = call, warn
         sweep = identify_sweep(call)
-        self._ids = trial_ids(call, sweep)
+        self._ids = TrialIds(call, sweep)
         self._program = Program(call)
         self._reader: IO[bytes] | None = None
         self._writer: _log.Writer | None = None

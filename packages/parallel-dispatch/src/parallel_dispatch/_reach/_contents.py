@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import copyreg
 import enum
 import functools
@@ -27,6 +28,7 @@ from ._modules import is_users, is_users_function, name_of, qualified_name
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SEQUENCES = frozenset({list, tuple, set, frozenset})
+_DICT_VIEWS: Any = (type({}.keys()), type({}.values()), type({}.items()))
 _BLOCK_BYTES = 1 << 22
 _Jitted: Any = type(jax.jit(abs))
 _Cached: Any = type(functools.cache(abs))
@@ -79,6 +81,8 @@ def contents(value: Any, as_argument: bool) -> Contents:
         return Contents("subclass of set", [cls, set(value), getattr(value, "__dict__", None)])
     if isinstance(value, ConfigVar):
         return Contents("ConfigVar", [value.name, value.value])
+    if isinstance(value, contextvars.ContextVar):
+        return Contents("ContextVar", [value.name, value.get(None)])
     if is_global_state(value):
         return Contents(qualified_name(cls))
     return _code_contents(value) or _table_contents(value) or _pickled_contents(value, as_argument)
@@ -178,6 +182,8 @@ def _pickled_contents(value: Any, as_argument: bool) -> Contents:
     cls = type(value)
     if cls is types.MappingProxyType:
         return Contents("mapping", [dict(value)])
+    if cls in _DICT_VIEWS:
+        return Contents(cls.__name__, list(value))
     if isinstance(value, (memoryview, bytearray)):
         return Contents(cls.__name__, [np.asarray(value)])
     if isinstance(value, jax.Device):

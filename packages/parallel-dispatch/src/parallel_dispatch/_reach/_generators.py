@@ -8,8 +8,9 @@ so the test is whether its state changes.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import SharedStateError
 from ._contents import Contents, is_global_state
@@ -34,21 +35,32 @@ def _is_generator(cls: type) -> bool:
     return any((str(x.__module__).partition(".")[0], x.__name__) in _KINDS for x in cls.__mro__)
 
 
+def _are_distinct(values: Collection[object]) -> bool:
+    return len(set(map(id, values))) == len(values)
+
+
 class _Search(Skim):
-    def __init__(self) -> None:
+    def __init__(self, items: float) -> None:
         super().__init__()
+        self._items = items
         self.found: Generators = {}
 
     def take_apart(self, value: Any) -> Contents:
         if _is_generator(type(value)) and not is_global_state(value):  # type: ignore[arg-type]
             self.found[id(value)] = value
             return Contents("generator")
+        is_long = type(value) in (list, tuple) and len(value) >= self._items
+        if is_long and all(map(_is_generator, set(map(type, value)))) and _are_distinct(value):
+            return Contents("one generator for each item")
         return super().take_apart(value)
 
 
-def generators_in(value: object) -> Generators:
-    """The random generators that a value holds, or that its code reaches."""
-    search = _Search()
+def generators_in(value: object, items: float = math.inf) -> Generators:
+    """The random generators that a value holds, or that its code reaches.
+
+    It leaves out a list that has one for each of `items` items.
+    """
+    search = _Search(items)
     search.reach([search.of(value)])
     return search.found
 
@@ -70,21 +82,30 @@ class Watch:
                 )
 
 
-class Guarded:
-    """Calls `f`, and raises if it drew from a generator, except in the positions `own`."""
+class Own(NamedTuple):
+    """Which generators are an item's own."""
 
-    def __init__(self, f: Callable[..., Any], own: Collection[int | str]) -> None:
+    arguments: Collection[int | str] = ()  # those in these positions and keywords
+    items: float = math.inf  # those in a list that has this many
+
+
+class Guarded:
+    """Calls `f`, and raises if it drew from a generator that is not its own."""
+
+    def __init__(self, f: Callable[..., Any], own: Own) -> None:
         self.f, self.own = f, own
 
     @functools.cached_property
     def _reached(self) -> Generators:
-        return generators_in(self.f)
+        return generators_in(self.f, self.own.items)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         shared = [
-            x for position, x in (*enumerate(args), *kwargs.items()) if position not in self.own
+            x
+            for position, x in (*enumerate(args), *kwargs.items())
+            if position not in self.own.arguments
         ]
-        watch = Watch(self._reached | generators_in(shared))
+        watch = Watch(self._reached | generators_in(shared, self.own.items))
         result = self.f(*args, **kwargs)
         watch.check()
         return result

@@ -24,7 +24,7 @@ def is_users(module_name: object) -> bool:
         return True
     if package in _OURS or package in sys.builtin_module_names:
         return False
-    for name in (module_name, package):
+    for name in (package, module_name):
         scope = getattr(sys.modules.get(name), "__dict__", {})
         if place := scope.get("__file__") or next(iter(scope.get("__path__", ())), None):
             return is_users_file(place)

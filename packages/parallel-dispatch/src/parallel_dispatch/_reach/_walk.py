@@ -14,6 +14,7 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import io
 import itertools
 import os
 import sys
@@ -154,22 +155,26 @@ class Walk:
 
     def leave_unread(self, value: object) -> Contents:
         self.unread.append(value)
-        file_name = getattr(value, "name", None) if hasattr(value, "fileno") else None
+        file_name = getattr(value, "name", None) if issubclass(type(value), io.IOBase) else None
         return Contents("unread", [type(value), file_name if isinstance(file_name, str) else None])
 
     def _inside(self, value: Any) -> Contents:
         if is_users_function(value):
             held = {name: _without_module(read()) for name, read in _held_by(value).items()}
             return Contents("function", [self._code_of(value), held])
+        return contents(value, self._as_argument)
+
+    def _try(self, take_apart: Callable[[Any], Contents], value: object) -> Contents:
+        """Looking into a value runs its own code, which may raise anything."""
         try:
-            return contents(value, self._as_argument)
+            return take_apart(value)
         except Exception as error:
             if self._as_argument:
                 raise Unreadable(str(error)) from error
             return self.leave_unread(value)
 
     def _fold(self, value: object, seen: Seen) -> bytes:
-        return fold(value, self.take_apart, seen, self._current.words)
+        return fold(value, functools.partial(self._try, self.take_apart), seen, self._current.words)
 
     # Finding parts
 
@@ -275,7 +280,7 @@ class Walk:
             for name, read in held.items():
                 self._need((id(obj), name), Part(name, obj.__qualname__, read, obj, name))
             return [self._code_of(obj), list(held)]
-        wrapper = self._inside(obj)
+        wrapper = self._try(self._inside, obj)
         return [wrapper.kind, *wrapper.members]
 
     def _split(self, path: str, value: Any, allowance: int, seen: Seen) -> None:
@@ -303,9 +308,9 @@ class Walk:
             if cls is collections.defaultdict:
                 entries[...] = value.default_factory
             return {key_token(repr(key)): x for key, x in entries.items()}
-        if not hasattr(value, "__dict__") or isinstance(value, (np.ndarray, jax.Array)):
+        if not cls.__dictoffset__ or issubclass(cls, (np.ndarray, jax.Array)):
             return None
-        match self.take_apart(value):
+        match self._try(self.take_apart, value):
             case Contents("object", [_, arguments, dict(state), [], []]):
                 if all(x is cls for x in arguments):
                     return {f".{name}": state[name] for name in sorted(state, key=str)}
@@ -336,13 +341,17 @@ class Skim(Walk):
         super()._split(path, value, 0, seen)
 
 
-def _is_users_module(value: object) -> bool:
-    return isinstance(value, types.ModuleType) and is_users(value.__name__)
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), types.ModuleType)  # `isinstance` would consult a proxy
 
 
-def _without_module(value: object) -> object:
+def _is_users_module(value: Any) -> bool:
+    return _is_module(value) and is_users(value.__name__)
+
+
+def _without_module(value: Any) -> object:
     """A module in a variable counts by name, since the code shows which of its attributes matter."""
-    return ("module", value.__name__) if isinstance(value, types.ModuleType) else value
+    return ("module", value.__name__) if _is_module(value) else value
 
 
 def _public(scope: dict[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from pytree_types import ConfigVar
 
 from .._call import Call
 from .._errors import describe
-from .._reach import Skim, is_importable, is_users
+from .._reach import Own, Skim, is_importable, is_users
 from ._code import Packer
 from ._pickler import Parcel
 from ._reporting import ReportSettings
@@ -42,7 +42,7 @@ class Job:
     state: State
     config_vars: Parcel
     argnums: tuple[int, ...]
-    own_generators: tuple[int | str, ...] | None  # as in `Call`
+    own_generators: Own | None
     keep_going: bool  # after an item fails
     is_timed: bool  # whether the caller wants each item's time
     takes_only_items: bool  # so the function can be called with no shared arguments to merge in

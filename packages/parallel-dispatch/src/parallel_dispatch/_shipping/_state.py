@@ -103,7 +103,9 @@ class Variables:
             x for x in digests if not x.owner and (x.module, x.attribute) in self._skim.assigned
         }
         modules = {place.module for place in lazy & unsendable.keys()}
-        digests = {x: digests[x] for x in digests if not (x in lazy and x.module in modules)}
+        kept = {place for place in lazy if place.module in modules}
+        kept |= {place for place in unsendable if _is_declared(place)}
+        digests = {place: digests[place] for place in digests if place not in kept}
         sendable = {x: values[x] for x in values if x in digests and x not in unsendable}
         return State(digests, set(sendable), packer.pack_data(sendable, share), unsendable)
 
@@ -138,6 +140,15 @@ def _is_wrapper(f: object) -> bool:
     return (
         isinstance(f, types.FunctionType) and hasattr(f, "__wrapped__") and is_users(f.__module__)
     )
+
+
+def _is_declared(place: Place) -> bool:
+    """Whether this is a decorated function or a descriptor, which may differ only in a cache."""
+    value = place.get()
+    if isinstance(value, types.FunctionType) or hasattr(value, "__wrapped__"):
+        name = ".".join(filter(None, [place.owner, place.attribute]))
+        return name_of(value) == (place.module, name)
+    return bool(place.owner) and hasattr(type(value), "__get__")
 
 
 def _as_sent(place: Place) -> Any:

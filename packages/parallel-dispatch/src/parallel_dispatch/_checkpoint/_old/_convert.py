@@ -22,7 +22,7 @@ from ..._errors import describe
 from ..._reach import key_token
 from ..._shipping import dumps_portable, loads_portable
 from .. import _log
-from .._identity import Program, Version, check_sweep, trial_ids
+from .._identity import Program, TrialIds, Version, check_sweep
 from .._records import Index, Refusal, Trial, describe_item, pack_trials
 from . import _database
 from ._identity import digest, identify_sweep
@@ -96,7 +96,7 @@ def _format_1(
     check_sweep(saved, now, advice)
 
     def trials() -> Records:
-        ids, versions = trial_ids(call, sweep), set()
+        ids, versions = TrialIds(call, sweep), set()
         for index, item in enumerate(call.items()):
             content, version = program.identify(item)
             trial_id = ids.next(index, content)

@@ -36,14 +36,15 @@ def old_ids(call: Call, sweep: Mapping[str, str]) -> Callable[[int, Item], bytes
     """If a file was converted from format 2, a function that gives each item's id there in turn."""
     if "format 2" not in sweep:
         return None
-    ids = TrialIds(call, bytes.fromhex(sweep["format 2"]))
+    ids = TrialIds(call, sweep)
 
     def next_id(index: int, item: Item) -> bytes:
         try:
             content = b"".join(sorted(map(digest, zip(call.argnums, item, strict=True))))
         except Exception:  # so format 2 cannot have held it
             return b""
-        return ids.next(index, content)
+        number = ids.next(index, content)[-8:]
+        return hashlib.sha256(bytes.fromhex(sweep["format 2"]) + content + number).digest()
 
     return next_id
 
