@@ -45,7 +45,8 @@ class Router:
 
     `faults` may hold "delay" (seconds, with as much jitter), "loss" and "reset" (a share of the
     packets), and "link": [from, to], to touch only the connections that `from` opens to `to`.
-    "forget" drops, for ever, the packets of the connections that are open now.
+    "forget" drops, for ever, the packets of the connections that are open now. "spot" is no fault:
+    it counts the packets, the coordinator's too, that hold any of these byte strings, in hex.
     """
 
     def __init__(self, devices):
@@ -67,6 +68,7 @@ class Router:
         if not is_tcp or not 0 <= target < len(self.devices):
             return
         ports, delay = struct.unpack("!HH", packet[20:24]), 0
+        self.hits += any(bytes.fromhex(text) in packet for text in self.faults.get("spot", ()))
         if SYNC_PORT in ports:
             link = [source, target] if ports[1] == SYNC_PORT else [target, source]
             self.connections.add(connection := (*link, sum(ports)))

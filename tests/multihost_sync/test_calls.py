@@ -1,6 +1,7 @@
 """Every call, on four real hosts with different device counts, over both transports."""
 
 import collections
+import contextlib
 import dataclasses
 import datetime
 import gc
@@ -24,8 +25,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from multihost_sync import _compat, compat
 from multihost_sync._protocol._tree import group_tree
-from multihost_sync._runtime import _session
-from pytree_types import assert_tree_matches
+from multihost_sync._runtime import _progress, _session
+from pytree_types import assert_tree_matches, tree_diff
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -146,6 +147,85 @@ def check_all_reduce(me):
     assert ms.all_reduce(np.timedelta64(2 * me, "s"), "mean").item().total_seconds() == 3
     assert ms.all_reduce(str(me), lambda a, b: a + b) == "0123"
     assert float(ms.all_reduce(jnp.bfloat16([256, 1, 1, 2][me]))) == 260  # 258 if summed in bf16
+
+
+def check_an_overflow_is_raised_on_every_host(me):
+    with pytest.raises(OverflowError, match=r"value\['n'\] comes to 6000000000.*int32"):
+        ms.all_reduce({"loss": 0.5, "n": jnp.int32(1_500_000_000)})
+    with pytest.raises(OverflowError, match=r"value\[1\] comes to 256.*uint8"):
+        ms.all_reduce(np.uint8([3, 4]), "prod")
+    for value, op in [(np.timedelta64(2**62, "ns"), "mean"), (np.int8(64), operator.add)]:
+        with pytest.raises(OverflowError):
+            ms.all_reduce(value, op)
+    assert ms.all_reduce(np.int8([100, 100, -100, 27][me])) == 127
+    assert np.isnat(ms.all_reduce(np.timedelta64("NaT" if me else 5, "s")))
+    assert ms.all_reduce(jnp.int32(2**30), lambda a, b: np.int64(a) + b) == 2**32
+
+
+def check_closures_are_compared_by_what_they_hold(me):
+    schedule = lambda rate: lambda step: rate
+    ms.assert_equal({"schedule": schedule(0.1)})
+    with pytest.raises(ms.ValuesDiffer, match=r"\['schedule'\].rate is 0.2 on host 2, but 0.1"):
+        ms.assert_equal({"schedule": schedule(0.2 if me == 2 else 0.1)})
+    with pytest.raises(ms.ValuesDiffer):
+        compat.assert_equal([schedule(me)])
+    with pytest.raises(ms.ValueNotSent, match=r"value\[0\].rate is a .*lock.*cannot be compared"):
+        ms.assert_equal([schedule(threading.Lock())])
+    sharded = global_array(P("x"), (3,), lambda _: np.zeros(3, np.int32))
+    with pytest.raises(ms.ValueNotSent, match="sharded over several hosts"):
+        ms.assert_equal(schedule(sharded))
+
+
+def check_tree_diff_compares_arrays_that_span_hosts(me):
+    zeros = global_array(P("x"), (3,), lambda _: np.zeros(3, np.float32))
+    assert [d.max_error for d in tree_diff(zeros, np.float32([0, 0, 2]), atol=1)] == [2]
+
+
+def check_iterate_ends_with_the_shortest_host_or_fills(me):
+    lengths, before = [3, 5, 2, 4], _progress.snapshot().ticks
+    batches = iter(range(lengths[me]))
+    for step, batch in enumerate(ms.iterate(batches)):
+        assert ms.all_gather(batch) == [step] * 4
+    assert step == 1 and list(batches) == list(range(3, lengths[me]))  # one was read ahead
+    assert _progress.snapshot().ticks == before + 2
+    filled = [*range(lengths[me]), *[None] * (5 - lengths[me])]
+    assert list(ms.iterate(range(lengths[me]), fill=None)) == filled
+    assert list(ms.iterate(range(me))) == list(ms.iterate([], fill=0)) == []
+    nested = [(i, j) for i in ms.iterate(range(2 + me)) for j in ms.iterate("abcde"[: 5 - me])]
+    assert nested == [(0, "a"), (0, "b"), (1, "a"), (1, "b")]
+
+
+def check_a_loader_that_raises_is_named_on_every_host(me):
+    def load():
+        yield from range(3 if me else 1)
+        if me == 3:
+            raise OSError("bad shard")
+        yield 3
+
+    seen = []
+    with pytest.raises(OSError if me == 3 else ms.HostFailure, match="bad shard") as caught:
+        seen.extend(ms.iterate(load(), fill=-1))
+    assert len(seen) == 3
+    if me != 3:
+        assert (caught.value.hosts, caught.value.reason) == ((3,), "raised")
+        assert "batch 3" in str(caught.value) and "in load" in str(caught.value)
+    with pytest.raises(TypeError if me == 1 else ms.HostFailure, match="not iterable"):
+        list(ms.iterate(None if me == 1 else [1]))
+    with pytest.raises(ms.CallMismatch, match=r"host 0: iterate\(\)"):
+        list(ms.iterate([1], fill=0) if me else ms.iterate([1]))
+
+
+def check_hosts_may_leave_a_loop_together_but_not_alone(me):
+    for step in ms.iterate(range(100)):
+        if step == 2:
+            break
+    assert list(ms.iterate("ab")) == ["a", "b"]
+    alone = pytest.raises(ms.CallMismatch, match="host 2 left the loop early")
+    with contextlib.nullcontext() if me == 2 else alone:
+        for _ in ms.iterate(range(100)):
+            if me == 2:
+                break
+    assert ms.all_gather(me) == [0, 1, 2, 3]
 
 
 def check_scalars_of_mixed_types(me):

@@ -64,6 +64,18 @@ def test_a_compile_or_a_checkpoint_is_no_ones_fault():
         assert found[:2] == ("no one", []) and "no one's fault" in found.headline
 
 
+def test_hosts_at_one_place_are_not_shown_in_each_others_frames():
+    found = explain(at(5, stack(12, ("orbax", "write"))), at(5, stack(12, ("orbax", "wait"))))
+    assert "Stack of hosts 0, 1:" in found.text and "host 1 is at x.py:1, in wait" in found.text
+    assert "host 0 is at x.py:1, in write" in found.text and found.text.count("in write") == 1
+
+
+def test_a_host_in_its_first_batch_is_told_from_those_that_wait_for_it():
+    loading = stack(9, ("multihost_sync", "iterate"), ("multihost_sync", "call_program"))
+    waiting = stack(9, ("multihost_sync", "iterate"), ("multihost_sync", "outcome"))
+    assert explain(at(5, waiting), at(5, loading))[:2] == ("odd stack", [1])
+
+
 def test_a_stall_starts_at_the_first_tick_that_is_missed():
     assert stalled_seconds({0: at(5, idle=9), 1: at(5, idle=4)}) == 4
     assert stalled_seconds({0: at(1, idle=60), 1: at(2, idle=0.1)}) == 0.1  # the end of a compile

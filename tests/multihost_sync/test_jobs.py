@@ -130,6 +130,45 @@ def test_watch_ends_the_job_on_a_death():
         assert status == 1 and "because host 1 died" in output, output
 
 
+def test_survivors_save_together_while_host_0_keeps_the_coordinator_up():
+    body = """
+from jax.experimental.multihost_utils import sync_global_devices
+
+def save(error):
+    ms.Group("survivors", [0, 1]).barrier()
+    time.sleep(2.5 * me)  # host 0 is done long before
+    print("saved", error.hosts, error.reason, flush=True)
+
+ms.watch(on_failure=save)
+ms.watch(stall_after=60)
+sync_global_devices("warm")
+ms.barrier()
+if me == 2: kill()
+sync_global_devices("broken")
+"""
+    for status, output in job(body, 3)[:2]:
+        assert status == 1 and output.count("saved (2,) dead") == 1, output
+
+
+@pytest.mark.one_version
+def test_a_callback_that_raises_or_hangs_cannot_stop_the_exit():
+    body = """
+import ctypes
+
+def save(error):
+    print("called", error.hosts, error.reason, flush=True)
+    [lambda _: sys.exit(0), time.sleep, ctypes.PyDLL(None).sleep][me](1000)  # the last has the GIL
+
+ms.watch(on_failure=save, grace=1)
+ms.barrier()
+assert me != 1, "no data"
+time.sleep(1000)
+"""
+    words = ["on_failure raised", "did not finish in its 1 s", "Timeout"]
+    for (status, output), expected in zip(job(body, 3), words, strict=True):
+        assert status == 1 and "called (1,) raised" in output and expected in output, output
+
+
 def test_the_death_of_host_0_is_named_before_jax_aborts():
     body = "ms.barrier()\nif me == 0:\n    time.sleep(0.5)\n    kill()\nms.barrier()"
     _, (status, output) = job(body)

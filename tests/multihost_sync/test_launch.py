@@ -213,10 +213,35 @@ def test_the_command_refuses_a_missing_script(tmp_path):
 def test_no_process_outlives_the_launcher(tmp_path, number):
     script = tmp_path / "main.py"
     script.write_text("import os\nos.system('echo up; sleep 1000')")
-    with subprocess.Popen([COMMAND, "-n", "1", script], stdout=subprocess.PIPE) as launcher:
+    with subprocess.Popen(
+        [COMMAND, "-n", "1", "--grace", "0.5", script], stdout=subprocess.PIPE
+    ) as launcher:
         try:
             assert launcher.stdout.readline() == b"[host 0] up\n"
             pids = [child.pid for child in psutil.Process(launcher.pid).children(recursive=True)]
         finally:
             launcher.send_signal(number)
     assert_gone(pids)
+    assert launcher.returncode in (128 + number, -signal.SIGKILL)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+@pytest.mark.slow
+@pytest.mark.one_version
+def test_the_hosts_get_the_launchers_signal_and_time_to_save(tmp_path, number, status):
+    script = tmp_path / "main.py"
+    script.write_text("""
+import signal, sys, time, multihost_sync as ms
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+try:
+    print("up")
+    time.sleep(1000)
+finally:
+    time.sleep(3 * ms.process_index())  # longer than the survivors of a failure get
+    print("saved")
+""")
+    with subprocess.Popen([COMMAND, script], stdout=subprocess.PIPE, text=True) as launcher:
+        assert all(launcher.stdout.readline().endswith("up\n") for _ in range(2))
+        launcher.send_signal(number)
+        assert launcher.stdout.read().count("saved") == 2
+    assert launcher.returncode == status

@@ -5,10 +5,14 @@ import runpy
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import multihost_sync as ms
 import numpy as np
 import pytest
+from multihost_sync import _compat
+from multihost_sync._runtime import _session
+from multihost_sync._transports import KeyValueTransport, TransportConfig
 
 pytestmark = [pytest.mark.slow, pytest.mark.one_version]
 
@@ -33,6 +37,26 @@ def mixed_calls(me, steps, sizes=(10, 100_000, 2_500_000)):
         assert np.array_equal(ms.broadcast(value if me == source else None, source=source), value)
         assert ms.all_gather((step, me)) == [(step, 0), (step, 1), (step, 2)]
         assert ms.all_reduce(step + me) == 3 * step + 3
+
+
+def check_nothing_crosses_the_network_in_clear(me, network):
+    """This comes first, so that it sees the connections being made."""
+    node = _session.joined_node()
+    secrets = [b"needle", b"PLAIN", node.transport._credentials._password]
+    network(spot=[secret.hex() for secret in secrets])
+    for value in ("needle", b"needle" * 20_000, b"needle" * 500_000):
+        assert ms.all_gather(value) == [value] * 3
+    assert network(spot=[b"needle".hex()]) == 0
+    node.store.put(f"test/{me}", "needle")  # the coordinator's traffic shows that the tap works
+    assert network() >= 2
+
+
+def check_the_store_carries_values_to_another_machine_only_if_allowed(me, network):
+    store, coordinator = mock.Mock(), _compat.membership()[2]
+    KeyValueTransport(TransportConfig(me, 3, store, coordinator, b"", encrypt=False))
+    refusal = pytest.raises(ValueError, match=r"cannot encrypt.*10\.77\.0\.1.*encrypt=False")
+    with refusal if me else contextlib.nullcontext():
+        KeyValueTransport(TransportConfig(me, 3, store, coordinator, b""))
 
 
 def check_resets(me, network):
@@ -124,5 +148,5 @@ def check_a_host_that_exits_first_delivers_its_last_frames(me, network):
         if me:
             assert pair.broadcast("last" if me == 1 else None) == "last"
         if me == 1:
-            ms._runtime._session.leave(None)
+            _session.leave(None)
         healed.result()

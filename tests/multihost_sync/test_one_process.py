@@ -58,6 +58,11 @@ def deleted():
         (lambda: ms.watch(stall_after=0), ValueError, "stall_after must be a positive"),
         (lambda: ms.watch(stall_after=1, on_stall="raise"), ValueError, "'log' or 'exit'"),
         (lambda: ms.watch(on_stall="exit"), ValueError, "Pass stall_after="),
+        (lambda: ms.watch(grace=5), ValueError, "Pass on_failure="),
+        (lambda: ms.watch(on_failure=print, grace=0), ValueError, "grace must be a positive"),
+        (lambda: ms.watch(on_failure=print, grace=float("inf")), ValueError, "at most"),
+        (lambda: ms.watch(on_failure=lambda: 0), TypeError, "takes the error"),
+        (lambda: ms.watch(on_failure="save"), TypeError, "takes the error"),
         (lambda: ms.stragglers(timeout="1"), TypeError, "timeout must be a number"),
         (lambda: ms.barrier(5), TypeError, "name must be a str"),
         (lambda: ms.broadcast(1, source=True), ValueError, "source must be the index"),
@@ -115,6 +120,14 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 assert threading.active_count() == 1
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.one_version
+def test_a_single_process_saves_after_an_uncaught_exception():
+    script = "import multihost_sync as ms; ms.watch(on_failure=lambda e: print(e.reason)); 1 / 0"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "raised\n") and "ZeroDivisionError" in done.stderr
 
 
 def test_private_jax_api_is_used_in_one_file():

@@ -97,6 +97,17 @@ def check_a_pause_on_all_hosts_is_no_ones_fault(me):
     assert "Stack of hosts 0, 1, 2:" in reports[0]
 
 
+def check_only_the_leader_is_shown_in_its_function(me):
+    def export_model():
+        logged.wait(20)
+
+    with watching("host 1 runs the function") as (logged, reports):
+        ms.run_on_leader(export_model, leader=1)
+    leader, others = reports[0].partition("Stack of host 1:")[2].split("Stack of hosts 0, 2:")
+    assert "in export_model" in leader and "in export_model" not in others
+    assert "no one's fault" in reports[0]
+
+
 def check_a_host_that_holds_the_gil_is_named(me):
     with watching("host 2 does not answer"):
         if me == 2:

@@ -23,7 +23,7 @@ from multihost_sync._settings import Settings
 from multihost_sync._system._store import Store
 from multihost_sync._transports import pack_frame
 from multihost_sync._transports._delivery import SendQueue
-from multihost_sync._transports._zmq import _link
+from multihost_sync._transports._zmq import _link, _options
 
 
 @pytest.fixture(scope="module")
@@ -364,9 +364,24 @@ def check_a_coordinator_that_knows_itself_as_loopback(_):
         assert {ip for ip, _ in listening() - before} == {"127.0.0.1", "127.0.0.2", "127.0.0.3"}
 
 
+def check_one_host_may_have_links_of_both_kinds(_):
+    """127.0.0.2 and 127.0.0.3 stand for addresses between machines."""
+    with mock.patch.object(_options, "is_loopback", "127.0.0.1".__eq__), Job(0) as job:
+        job.hosts = [Host(job.client, 0, 3), Host(job.client, 1, 3)]
+        job.hosts[1].send(0, pack_frame("0" * 16, 0, "hello", 1, None))
+        while job.hosts[1].node.transport.undelivered():  # connected on loopback, in clear
+            time.sleep(0.02)
+        job.hosts.append(Host(job.client, 2, 3, "127.0.0.3:1", address="127.0.0.2"))
+        assert job.all(lambda host, me: host.all_gather(me)) == [[0, 1, 2]] * 3
+        links = [job.hosts[host].node.transport._links[0] for host in (1, 2)]
+        assert [link._socket.mechanism for link in links] == [zmq.PLAIN, zmq.CURVE]
+        links[0]._reconnect()  # the first endpoint still takes its own kind
+        assert job.all(lambda host, me: host.all_gather(me)) == [[0, 1, 2]] * 3
+
+
 def check_encryption_hides_the_values(_):
-    for encrypt in (False, True):
+    for encrypt in (None, False, True):  # by default, loopback is in clear
         seen = bytearray()
         with Job(2, encrypt=encrypt) as job, relayed(job, lambda d, seen=seen: seen.extend(d) or d):
             assert job.all(lambda host, _: host.broadcast("needle")) == ["needle"] * 2
-        assert (b"needle" in seen) != encrypt
+        assert (b"needle" in seen) != bool(encrypt)

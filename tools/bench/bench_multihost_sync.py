@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import jax
 import multihost_sync as ms
 import numpy as np
 from harness import Row, main, race
@@ -65,22 +66,23 @@ def ours(work, value):
     return partial(ms.assert_equal if "assert" in work else ms.broadcast, value)
 
 
+def race_with_jax(work, value, repeats, rounds):
+    if work == "barrier":
+        theirs = partial(peer.sync_global_devices, "b")
+    else:
+        theirs = partial(
+            peer.assert_equal if "assert" in work else peer.broadcast_one_to_all, value
+        )
+    return slowest({"ours": ours(work, value), PEER: theirs}, repeats, rounds)
+
+
 def against_jax(hosts, *, leaves):
     def on_host():
         found = {}
         for work, (value, repeats, target) in workloads().items():
             if ("leaves" in work) != leaves:
                 continue
-            if work == "barrier":
-                theirs = partial(peer.sync_global_devices, "b")
-            else:
-                call = peer.assert_equal if "assert" in work else peer.broadcast_one_to_all
-                theirs = partial(call, value)
-            rounds = 3 if leaves else 7
-            found[work] = (
-                slowest({"ours": ours(work, value), PEER: theirs}, repeats, rounds),
-                target,
-            )
+            found[work] = race_with_jax(work, value, repeats, rounds=3 if leaves else 7), target
         return found
 
     for work, (seconds, target) in run_hosts(on_host, hosts, timeout=600)[0].items():
@@ -252,18 +254,77 @@ def gloo():
                 yield Row(f"{work}, {hosts} hosts", seconds["ours"], "gloo", seconds["gloo"])
 
 
-def options():
-    def on_host(settings):
-        ms.configure(**settings)
+def encryption():
+    """On loopback, where `encrypt=True` does what the default does between machines."""
+    targets = {"barrier": 4, "broadcast 1 MB": None, "broadcast 64 MB": 1}
+
+    def on_host(encrypt):
+        ms.configure(encrypt=encrypt)
+        works = workloads()
+        return {work: race_with_jax(work, *works[work][:2], rounds=7) for work in targets}
+
+    for name, encrypt in {"in clear": False, "encrypted": True}.items():
+        for work, seconds in run_hosts(partial(on_host, encrypt), timeout=300)[0].items():
+            target = targets[work] if encrypt else None
+            yield Row(
+                f"{work}, 2 hosts, {name}", seconds["ours"], PEER, seconds[PEER], at_least=target
+            )
+
+
+def key_value():
+    def on_host():
+        ms.configure(transport="kv")
         return {
             work: slowest({"ours": ours(work, value)}, min(repeats, 20), 3)["ours"]
             for work, (value, repeats, _) in workloads().items()
             if work in ("barrier", "broadcast 1 MB", "broadcast 64 MB")
         }
 
-    for name, settings in {"encrypted": {"encrypt": True}, "kv": {"transport": "kv"}}.items():
-        for work, seconds in run_hosts(partial(on_host, settings), timeout=300)[0].items():
-            yield Row(f"{work}, 2 hosts, {name}", seconds)
+    for work, seconds in run_hosts(on_host, timeout=300)[0].items():
+        yield Row(f"{work}, 2 hosts, kv", seconds)
+
+
+def loop():
+    """The time from the end of one step to the start of the next, when the batches are ready."""
+
+    def blocking(batches):
+        for batch in batches:
+            if ms.all_reduce(True, "all"):
+                yield batch
+
+    def gaps(wrap, step):
+        seconds, ended = [], None
+        for _ in wrap(range(200)):
+            if ended is not None:
+                seconds.append(time.perf_counter() - ended)
+            step()
+            ended = time.perf_counter()
+        return seconds
+
+    def on_host():
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), "data")
+        rows = np.ones((256, 512), np.float32)
+        x = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("data")), rows)
+        compute = jax.jit(lambda x: jax.numpy.tanh(x @ np.eye(512, dtype=np.float32)).sum())
+        steps = {
+            "a step that waits 1 ms": partial(time.sleep, 0.001),
+            "a step that waits 5 ms": partial(time.sleep, 0.005),
+            "a jitted step on the same cores": lambda: compute(x).block_until_ready(),
+            "an empty step": lambda: None,
+        }
+        found = {}
+        for work, step in steps.items():
+            seconds = {ms.iterate: [], blocking: []}
+            for wrap in 3 * list(seconds):
+                seconds[wrap] += gaps(wrap, step)
+            found[work] = [[f(each) for each in seconds.values()] for f in (np.median, np.mean)]
+        return found
+
+    found = run_hosts(on_host, timeout=200)
+    for work in found[0]:
+        median, mean = np.max([host[work] for host in found], axis=0)
+        yield Row(f"`iterate`, {work}", median[0], "all_reduce", median[1], under=50e-6)
+        yield Row("… the mean", mean[0], "all_reduce", mean[1])
 
 
 class SimulatedHost(ms.Group):
@@ -345,4 +406,4 @@ if __name__ == "__main__":
         print(json.dumps(run_hosts(calls_under_cuts, 4, timeout=700)))
     else:
         speed = two_hosts, four_hosts, four_hosts_leaves, first_call
-        main(*speed, faults, stalls, cuts, gloo, options, scale)
+        main(*speed, faults, stalls, loop, cuts, gloo, encryption, key_value, scale)

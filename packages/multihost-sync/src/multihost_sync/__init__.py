@@ -3,6 +3,7 @@
 from . import compat, testing
 from ._calls._group import WORLD as _WORLD
 from ._calls._group import Group
+from ._calls._iterate import iterate
 from ._errors import CallMismatch, HostFailure, SyncError, ValueNotSent, ValuesDiffer
 from ._runtime._session import configure, process_count, process_index
 from ._runtime._ticks import HostPace, stragglers, tick
@@ -29,6 +30,7 @@ __all__ = [
     "assert_equal",
     "assert_replicas_agree",
     "run_on_leader",
+    "iterate",
     "Group",
     # The job
     "configure",

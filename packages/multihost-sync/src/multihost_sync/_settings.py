@@ -28,7 +28,7 @@ class Settings:
     """The options, which `configure` describes."""
 
     transport: str = "zmq"
-    encrypt: bool = False
+    encrypt: bool | None = None  # None encrypts what is not on loopback
     address: str = ""
     secret: str = dataclasses.field(default="", repr=False)
     timeout: float = 600.0
@@ -37,10 +37,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, kind = getattr(self, field.name), type(field.default)
+            value, kind = getattr(self, field.name), _kind_of(field)
             if kind is float:
                 check_seconds(field.name, value)
-            elif not isinstance(value, kind):
+            elif not isinstance(value, kind) and value is not field.default:
                 raise TypeError(f"{field.name} must be a {kind.__name__}, got {type(value)}.")
         if self.transport not in TRANSPORTS:
             raise ValueError(
@@ -54,12 +54,16 @@ class Settings:
             )
 
 
+def _kind_of(field: dataclasses.Field[Any]) -> Any:
+    return bool if field.default is None else type(field.default)
+
+
 def from_environment() -> dict[str, Any]:
     found: dict[str, Any] = {}
     for field in dataclasses.fields(Settings):
         variable = f"MULTIHOST_SYNC_{field.name.upper()}"
         if text := os.environ.get(variable):
-            kind: Any = type(field.default)
+            kind = _kind_of(field)
             try:
                 found[field.name] = _FLAGS[text.lower()] if kind is bool else kind(text)
             except (KeyError, ValueError):

@@ -14,6 +14,7 @@ from .._protocol._call import EVERYONE, BadArgument, Call, Messages
 from .._protocol._node import Node
 from .._protocol._tree import group_tree
 from .._runtime._session import joined_node, process_count
+from .._runtime._stacks import call_program
 from .._settings import check_seconds
 from . import _compare, _reduce
 
@@ -239,6 +240,7 @@ class Group:
 
         Raises:
             ValueError: `op` is none of those.
+            OverflowError: a sum or product of integers does not fit in their dtype.
             ValuesDiffer: the hosts' trees do not fit together.
             ValueNotSent: a leaf is not numeric, or `op` raised.
             CallMismatch: the hosts made different calls.
@@ -256,7 +258,7 @@ class Group:
 
         Args:
             tree: any pytree of host values. For an array that is sharded over hosts, the copies of
-                each shard are compared.
+                each shard are compared. A closure is compared by its code and what it holds.
             name: a label that must be the same on every host. It appears in errors.
             timeout: seconds to wait, or `math.inf`. By default, the one from `configure`.
 
@@ -334,7 +336,7 @@ class Group:
         raised: BaseException | None = None
         if leads := _is_me(call, "leader", leader):
             try:
-                result = fn(*args, **kwargs)
+                result = call_program(fn, *args, **kwargs)
             except BaseException as error:
                 raised = error
         with self._call("run_on_leader.result", name, timeout, leader=leader) as call:

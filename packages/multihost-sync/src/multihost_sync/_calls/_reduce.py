@@ -38,6 +38,10 @@ _ON_NUMBERS: dict[str, Any] = {
     "any": operator.or_,
     "all": operator.and_,
 }
+_MAY_WRAP: dict[Any, tuple[Op, ...]] = {
+    np.add: ("sum", "mean", operator.add, np.add, jnp.add),
+    np.multiply: ("prod", operator.mul, np.multiply, jnp.multiply),
+}
 
 
 def all_reduce(call: Call, value: PyTree, op: Op) -> Any:
@@ -63,13 +67,18 @@ def all_reduce(call: Call, value: PyTree, op: Op) -> Any:
     def fold() -> Messages:
         if me != root:
             return {}
-        outcome.extend(_fold({**offers, me: mine}, op))
+        try:
+            outcome.extend(_fold({**offers, me: mine}, op))
+        except _Overflow as error:
+            outcome.extend([[], str(error), []])
         return {EVERYONE: encode(outcome)}
 
     offers = call.exchange(offer, decode)
     odd, result, mixed = call.exchange(fold, decode).get(root, outcome)
     if odd:
         raise call.shared(ValuesDiffer(odd, f"{call.signature}: {result}"))
+    if isinstance(result, str):
+        raise call.shared(OverflowError(f"{call.signature}: {result}"))
     leaves = []
     for (_, old), name in zip(pairs, mine, strict=True):
         new = result[name]
@@ -80,8 +89,11 @@ def all_reduce(call: Call, value: PyTree, op: Op) -> Any:
     return treedef.unflatten(leaves)
 
 
-def _to_jax(array: np.ndarray | np.generic) -> jax.Array:
-    return to_device(np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype)))
+def _to_jax(array: np.ndarray | np.generic) -> Any:
+    """Floats may round to JAX's dtype. Integers that would wrap in it stay NumPy's."""
+    narrow = np.asarray(array).astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    wraps = array.dtype.kind in "iu" and not np.array_equal(narrow, array)
+    return array if wraps else to_device(narrow)
 
 
 def _is_array(leaf: object) -> bool:
@@ -126,12 +138,53 @@ def _fold(offers: dict[int, dict[str, Any]], op: Op) -> tuple[list[int], Any, li
         kinds[host].update(dict.fromkeys(mixed, "a scalar"))
     if mismatch := find_layout_mismatch(kinds):
         return *mismatch, []
-    combine = dict.fromkeys(offers[hosts[0]], _combine) | dict.fromkeys(mixed, _combine_mixed)
-    return (
-        [],
-        {name: fn([offers[h][name] for h in hosts], op) for name, fn in combine.items()},
-        mixed,
-    )
+    results = {}
+    for name in offers[hosts[0]]:
+        leaves = [offers[host][name] for host in hosts]
+        if name in mixed:
+            results[name] = _combine_mixed(leaves, op)
+        else:
+            results[name] = _combine(leaves, op)
+            _check_overflow(name, leaves, results[name], op)
+    return [], results, mixed
+
+
+class _Overflow(Exception):
+    """Becomes an OverflowError on every host."""
+
+
+def _wrapping_ufunc(op: Op) -> Any:
+    return next((ufunc for ufunc, ops in _MAY_WRAP.items() if op in ops), None)
+
+
+def _check_overflow(name: str, leaves: list[Any], result: Any, op: Op) -> None:
+    """Raise if an integer sum or product has wrapped.
+
+    Wrapping arithmetic gives the true result whenever that fits, whatever happens on the way. If it
+    does not fit, the two differ by a multiple of the dtype's range, which an estimate in floats
+    shows plainly.
+    """
+    arithmetic = _wrapping_ufunc(op)
+    if arithmetic is None or not all(_is_array(leaf) for leaf in leaves):
+        return
+    dtype = leaves[0].dtype
+    if not jnp.issubdtype(dtype, np.integer) or getattr(result, "dtype", None) != dtype:
+        return
+    with np.errstate(all="ignore"):
+        estimate = functools.reduce(arithmetic, (leaf.astype(np.float64) for leaf in leaves))
+        if op == "mean":  # of a timedelta64, which is summed as an integer
+            result = functools.reduce(np.add, leaves)
+        bits = 64 if dtype.kind == "m" else jnp.iinfo(dtype).bits
+        wrapped = np.abs(estimate - np.asarray(result).astype(np.float64)) > 2.0 ** (bits - 1)
+    if dtype.kind == "m":
+        wrapped &= ~np.any([np.isnat(leaf) for leaf in leaves], axis=0)
+    if wrapped.any():
+        index = np.unravel_index(np.argmax(wrapped), np.shape(wrapped))
+        place = str(list(map(int, index))) if index else ""
+        raise _Overflow(
+            f"value{name}{place} comes to {estimate[index]:.12g}, which does not fit in {dtype}. "
+            "Pass a Python int, which is exact, or a NumPy array of a wider dtype."
+        )
 
 
 def _combine_mixed(leaves: list[Any], op: Op) -> Any:
@@ -143,7 +196,8 @@ def _combine_mixed(leaves: list[Any], op: Op) -> Any:
 
 def _combine(leaves: list[Any], op: Op) -> Any:
     if callable(op):
-        return functools.reduce(op, leaves)
+        with np.errstate(over="ignore" if _wrapping_ufunc(op) else None):  # it is checked later
+            return functools.reduce(op, leaves)
     if not _is_array(leaves[0]):
         if op in ("any", "all"):
             leaves = list(map(bool, leaves))

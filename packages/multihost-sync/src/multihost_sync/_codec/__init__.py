@@ -1,7 +1,8 @@
 """Trees of host values to bytes and back, bit for bit and without pickle."""
 
 from ._decode import decode, to_device, to_keys
-from ._encode import check_readable, check_whole, encode, fingerprint, is_key
+from ._encode import check_readable, check_whole, encode, is_key
+from ._fingerprint import fingerprint
 from ._format import Payload, PyTree
 from ._names import classes, label, namespace_of, public_name
 from ._outline import Entry, jax_arrays, outline

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import inspect
 import pathlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -35,13 +35,12 @@ def encode(value: PyTree) -> f.Payload:
     return f.Payload([head, *encoder.buffers], len(head) + encoder.size, encoder.may_fail)
 
 
-def fingerprint(value: PyTree, on_sharded: Callable[[], None] | None = None) -> bytes:
-    """A digest that is equal for values with the same structure and bits. See `Fingerprinter`."""
-    return Fingerprinter(on_sharded).digest(value)
-
-
 def static_fingerprint(value: PyTree) -> bytes:
-    return StaticFingerprinter(None).digest(value)
+    """A digest by which a receiver checks its template. What is not data counts by its type."""
+    try:
+        return _TemplateDigester().digest(value)
+    except (LeafError, RecursionError):
+        return label(type(value)).encode()
 
 
 def is_key(value: PyTree) -> bool:
@@ -60,7 +59,7 @@ def check_readable(array: jax.Array, *path: str) -> None:
 def check_whole(array: jax.Array, *path: str) -> None:
     """Raise LeafError unless this host can read all of `array`."""
     check_readable(array, *path)
-    if not _is_whole(array):
+    if not is_whole(array):
         raise LeafError(
             "is sharded over several hosts, so this host has only part of it. Fetch it with "
             "compat.process_allgather(array, tiled=True), or send its addressable_shards' data.",
@@ -68,7 +67,7 @@ def check_whole(array: jax.Array, *path: str) -> None:
         )
 
 
-def _is_whole(array: jax.Array) -> bool:
+def is_whole(array: jax.Array) -> bool:
     return array.is_fully_addressable or (
         array.is_fully_replicated and bool(array.addressable_shards)
     )
@@ -173,14 +172,27 @@ class Encoder:
             return self.branch(f.DATACLASS, what, list(state), state.values(), depth, owner=value)
         if jax.tree_util.is_tree_node(cls):
             steps, children, treedef = one_level(value)
-            what = [label(cls), static_fingerprint(treedef.node_data()[1])]
+            data = treedef.node_data()[1]
+            if data is value:  # its class was given to `register_static`
+                data = self.static_object(value)
+            what = [label(cls), self.static_data(data, depth)]
             return self.branch(f.CUSTOM, what, steps, children, depth)
         if callable(value) and hasattr(value, "__name__"):
-            name = public_name(value)
-            return [f.NAMED, name] if name else [f.LOCAL, label(value), None]
-        return self.unknown(value)
+            return self.function(value, depth)
+        return self.unknown(value, depth)
 
-    def unknown(self, value: PyTree) -> Any:
+    def function(self, value: Any, depth: int) -> TreeNode:
+        name = public_name(value)
+        return [f.NAMED, name] if name else [f.LOCAL, label(value), None]
+
+    def static_object(self, value: object) -> object:
+        """What stands for a pytree node that is its own static data."""
+        return None
+
+    def static_data(self, data: object, depth: int) -> bytes:
+        return static_fingerprint(data)
+
+    def unknown(self, value: PyTree, depth: int) -> TreeNode:
         raise LeafError(
             f"is a {label(type(value)).replace(':', '.').removeprefix('builtins.')}, which is not "
             "data that can be sent. Turn it into arrays, numbers, str or bytes, or register its "
@@ -215,7 +227,11 @@ class Encoder:
                 if not _is_static(item, owner):
                     error.steps.append(f.step(tag, keys, len(children)))
                     raise
-                children.append([f.LOCAL, label(type(item)), static_fingerprint(item)])
+                try:
+                    children.append([f.LOCAL, label(type(item)), self.static_data(item, depth)])
+                except LeafError as inner:
+                    inner.steps.append(f.step(tag, keys, len(children)))
+                    raise
         return [tag, what, keys, children]
 
     def order(self, items: Iterable[Any]) -> Sequence[Any]:
@@ -256,19 +272,11 @@ def _is_static(item: object, owner: object) -> bool:
     return all(item is not child for child in one_level(owner)[1])
 
 
-class Fingerprinter(Encoder):
-    """An encoder for comparing values.
+class Digester(Encoder):
+    """Ignores the order of dicts and sets, and whether an array is NumPy's or JAX's."""
 
-    It ignores the order of dicts and sets, and whether an array is NumPy's or JAX's. For an array
-    that is sharded over hosts it calls `on_sharded`, and uses only the shape and dtype.
-    """
-
-    def __init__(self, on_sharded: Callable[[], None] | None) -> None:
-        super().__init__()
-        self._on_sharded = on_sharded
-
-    def digest(self, value: PyTree) -> bytes:
-        digest = hashlib.sha256(f.pack(self.node(value, 0)))
+    def digest(self, value: PyTree, depth: int = 0) -> bytes:
+        digest = hashlib.sha256(f.pack(self.node(value, depth)))
         for buffer in self.buffers:
             digest.update(buffer)
         return digest.digest()
@@ -282,22 +290,7 @@ class Fingerprinter(Encoder):
     def array(self, value: np.ndarray, kind: int) -> list[Any]:
         return super().array(value, f.NUMPY)
 
-    def jax_array(self, value: jax.Array) -> Any:
-        check_readable(value)
-        if self._on_sharded is None or _is_whole(value):
-            return super().jax_array(value)
-        self._on_sharded()
-        return [f.LOCAL, f"sharded {value.dtype}{list(value.shape)}", None]
 
-
-class StaticFingerprinter(Fingerprinter):
-    """For the static part of a pytree node. Objects in it that are not data count by their type."""
-
-    def digest(self, value: PyTree) -> bytes:
-        try:
-            return super().digest(value)
-        except (LeafError, RecursionError):
-            return label(type(value)).encode()
-
-    def unknown(self, value: PyTree) -> Any:
+class _TemplateDigester(Digester):
+    def unknown(self, value: PyTree, depth: int) -> TreeNode:
         return [f.LOCAL, label(type(value)), None]

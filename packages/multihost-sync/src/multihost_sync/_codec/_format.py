@@ -50,6 +50,7 @@ NAMED_TUPLE = 19
 DATACLASS = 20
 CUSTOM = 21  # a registered pytree node
 STDLIB = 22  # one of the holders in `_stdlib.py`
+OBJECT = 23  # a function or an object that `_fingerprint.py` has taken apart; it is never sent
 
 # Kinds of array
 NUMPY, SCALAR, JAX, WEAK = range(4)

@@ -13,7 +13,8 @@ import jax
 
 from . import _format as f
 from . import _stdlib
-from ._encode import Fingerprinter, attributes, fingerprint
+from ._encode import attributes
+from ._fingerprint import Fingerprinter, fingerprint
 from ._format import PyTree, TreeNode
 from ._names import label
 
@@ -35,6 +36,8 @@ def outline(value: PyTree) -> dict[str, Entry]:
         tag, original = node[0], recorder.originals.get(id(node), (node, None))[1]
         if tag in (f.LOCAL, f.NAMED, f.ENUM):
             words = " ".join(part for part in node[1:] if isinstance(part, str))
+            if isinstance(node[-1], bytes):
+                words += f" #{node[-1].hex()[:8]}"
             yield path, Entry(_digest(node), words if tag != f.ENUM else repr(original))
         elif tag < f.LIST or (tag == f.STDLIB and _stdlib.BY_NAME[node[1]].atomic):
             yield path, Entry(fingerprint(original), None, original)
@@ -42,7 +45,9 @@ def outline(value: PyTree) -> dict[str, Entry]:
             yield path, Entry(fingerprint(original), None, original)  # its members have no places
         else:
             words = f"a {label(type(original)).partition(':')[2]}"
-            if tag == f.CUSTOM:
+            if tag == f.OBJECT:
+                words = node[1]
+            elif tag == f.CUSTOM:
                 words += f" with static data #{node[1][1].hex()[:8]}"
             keys = node[2]
             if tag == f.DICT:

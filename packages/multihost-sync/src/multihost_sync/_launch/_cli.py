@@ -8,8 +8,11 @@ import signal
 import sys
 from pathlib import Path
 
+from .._errors import name_hosts
+from .._runtime._ending import DEFAULT_GRACE
 from .._settings import check_seconds
 from ._job import device_counts, first_cause, launch
+from ._signals import StopRequest
 
 
 def main() -> int:
@@ -33,6 +36,13 @@ def main() -> int:
     parser.add_argument(
         "--keep-going", action="store_true", help="let the other hosts finish when one fails"
     )
+    parser.add_argument(
+        "--grace",
+        type=float,
+        default=DEFAULT_GRACE,
+        metavar="SECONDS",
+        help="time for the hosts to finish after SIGTERM or Ctrl-C (default %(default)g)",
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="the script is a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="script [argument ...]")
     args = parser.parse_args()
@@ -43,24 +53,24 @@ def main() -> int:
         parser.error(f"there is no script {argv[0]!r}")
     try:
         devices = device_counts(args.hosts, args.devices_per_host)
+        check_seconds("--grace", args.grace)
         if args.timeout is not None:
             check_seconds("--timeout", args.timeout)
     except ValueError as error:
         parser.error(str(error))
 
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it stays ignored
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    stop = StopRequest(args.grace)
+    stop.listen()
     home = Path.cwd() if args.module else Path(argv[0]).resolve().parent
     task = {"argv": argv, "module": args.module, "path": [str(home), *sys.path]}
-    try:
-        exits = launch(task, devices, timeout=args.timeout, keep_going=args.keep_going)
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    exits = launch(task, devices, timeout=args.timeout, keep_going=args.keep_going, stop=stop)
     if (cause := first_cause(exits)) is None:
         return 0
     if cause.how == "late":
         message = f"the job did not finish in {args.timeout:g} s. {cause.diagnosis}".rstrip()
+    elif cause.how == "signalled":
+        killed = name_hosts(ended.host for ended in exits if ended.how == "signalled")
+        message = f"killed {killed} after {signal.Signals(stop.number).name}. To allow more time, raise --grace."
     else:
         message = f"host {cause.host} {cause.description}."
     print(f"multihost-run: {message}", file=sys.stderr)

@@ -7,6 +7,7 @@ import importlib.util
 import json
 import pickle
 import runpy
+import signal
 import socket
 import sys
 import threading
@@ -21,6 +22,7 @@ import jax
 from .. import _compat
 from .._codec._exceptions import flatten
 from .._errors import HostFailure
+from .._runtime._ending import grace_listeners
 from .._runtime._progress import snapshot_with_stacks
 from .._runtime._session import leave, session, tend_forked_children
 from ._pickling import dumps, loads
@@ -34,9 +36,7 @@ def main(task: dict[str, Any], folder: Path, host: int) -> None:
         how = "followed" if isinstance(error, HostFailure) else how
         sys.stdout.flush()
         sys.stderr.flush()
-        draft = folder / f"draft-{host}"
-        draft.write_bytes(f"{how} {status}\n".encode() + data)
-        draft.rename(folder / f"exit-{host}")
+        _write(folder / f"exit-{host}", f"{how} {status}\n".encode() + data)
 
     def start_together() -> None:
         """Wait for all hosts, so that they are ready to see a fault in the task's first line."""
@@ -48,6 +48,8 @@ def main(task: dict[str, Any], folder: Path, host: int) -> None:
         threading.Thread(
             target=_answer_at_timeout, args=[folder, host], name="multihost-sync", daemon=True
         ).start()
+    grace_file = folder / f"grace-{host}"
+    grace_listeners.append(lambda seconds: _write(grace_file, str(seconds).encode()))
     _initialize(task, host)
     if "argv" in task:
         start_together()
@@ -64,6 +66,7 @@ def main(task: dict[str, Any], folder: Path, host: int) -> None:
     except BaseException as error:
         report(error, 1, _dump_error(error))
         leave(error)
+    grace_file.unlink(missing_ok=True)
     threading.Event().wait()  # the others may still need this host's coordinator or devices
 
 
@@ -71,9 +74,14 @@ def _answer_at_timeout(folder: Path, host: int) -> None:
     """When the job runs out of time, give the launcher this host's ticks and stacks."""
     while not (folder / "timed-out").exists():
         time.sleep(0.1)
-    draft = folder / f"snapshot-draft-{host}"
-    draft.write_text(json.dumps(snapshot_with_stacks()))
-    draft.rename(folder / f"snapshot-{host}")
+    _write(folder / f"snapshot-{host}", json.dumps(snapshot_with_stacks()).encode())
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Write a file so that the launcher never sees a part of it."""
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(data)
+    draft.rename(path)
 
 
 def _initialize(task: dict[str, Any], host: int) -> None:
@@ -125,9 +133,10 @@ def _run_script(task: dict[str, Any], report: Callable[[BaseException | None, in
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         traceback.print_exception(error.with_traceback(frames))
-        report(error, 1)
+        status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        report(error, status)
         leave(error)
-        sys.exit(1)
+        sys.exit(status)
     report(None, 0)
 
 

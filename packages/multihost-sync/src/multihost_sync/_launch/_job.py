@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import operator
 import os
 import signal
@@ -18,8 +19,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from .._runtime._ending import NOTICE_GAP
 from .._runtime._progress import Snapshot
 from .._system import _process
+from ._signals import StopRequest
 from ._timeout import explain_timeout
 
 _GRACE = 2.0  # seconds for the survivors of a failure to report it, before they are killed
@@ -38,7 +41,9 @@ class HostExit:
     """How one host ended."""
 
     host: int
-    how: str  # "returned", "raised", "followed" (raised HostFailure), "dead", "frozen" or "late"
+    # "returned", "raised", "followed" (raised HostFailure), "dead", "frozen", "late", or
+    # "signalled" (killed, since it did not end in time after the launcher's signal)
+    how: str
     status: int
     data: bytes = b""  # the pickled result or exception
     output: str = ""  # the last lines of its stderr
@@ -86,6 +91,7 @@ def launch(
     timeout: float | None,
     keep_going: bool,
     payload: bytes = b"",
+    stop: StopRequest | None = None,
 ) -> list[HostExit]:
     """Run `task` on each host. Returns their exits, earliest first, less the hosts it killed."""
     with contextlib.ExitStack() as stack:
@@ -106,7 +112,12 @@ def launch(
                 hosts.append(_Host(index, folder))
                 assert reaper.stdin is not None
                 reaper.stdin.write(b"%d\n" % hosts[-1].process.pid)
-            exits = _supervise(hosts, folder, timeout, keep_going, until_exit="argv" in task)
+            deadline = time.monotonic() + (timeout or math.inf)
+            stop = stop or StopRequest(grace=0)
+            exits = _supervise(hosts, folder, deadline, keep_going, stop)
+            exits |= _await_processes(
+                hosts, exits, folder, deadline, stop, is_script="argv" in task
+            )
         finally:
             for host in reversed(hosts):  # host 0 last, or the others would report its loss
                 host.kill()
@@ -114,30 +125,33 @@ def launch(
             reaper.communicate()
             for host in hosts:
                 host.drain()
-        for ended in exits:
+        for ended in exits.values():
             ended.output = "".join(hosts[ended.host].last_errors)
-        return exits
+        return list(exits.values())
 
 
 def _supervise(
-    hosts: list[_Host], folder: Path, timeout: float | None, keep_going: bool, *, until_exit: bool
-) -> list[HostExit]:
+    hosts: list[_Host], folder: Path, deadline: float, keep_going: bool, stop: StopRequest
+) -> dict[int, HostExit]:
+    """Wait until each host's task has ended, or the job is to be cut short."""
     exits: dict[int, HostExit] = {}
-    deadline = time.monotonic() + (timeout or float("inf"))
-    cut_off = float("inf")
+    cut_off = math.inf
     while running := [host for host in hosts if host.index not in exits]:
         now = time.monotonic()
         # Look in host order: host 0's death aborts the others, so it must be recorded first.
         for host in running:
             if ended := host.exit():
                 exits[host.index] = ended
-                # Without a host that failed to start, the others would wait for minutes.
-                if ended.how != "returned" and not (keep_going and host.started):
-                    cut_off = min(cut_off, now + _GRACE * host.started)
+                if ended.how != "returned" and not host.started:
+                    cut_off = now  # the others would wait for it for minutes
+                elif ended.how != "returned" and not keep_going and not stop.number:
+                    cut_off = min(cut_off, now + _GRACE + max(each.grace for each in hosts))
         running = [host for host in running if host.index not in exits]
         stopped = [host for host in running if host.is_stopped()]
         if exits and len(stopped) == len(running):
             cut_off = min(cut_off, now + _GRACE / 2)
+        if _pass_on(stop, hosts):
+            break
         if now > min(deadline, cut_off):
             for host in stopped:
                 exits[host.index] = HostExit(host.index, "frozen", 1)
@@ -146,17 +160,52 @@ def _supervise(
                 exits |= _time_out(hosts, late, folder)
             if now > deadline or first_cause(list(exits.values())):
                 break
-            cut_off = float("inf")  # the stopped hosts have woken up
+            cut_off = math.inf  # the stopped hosts have woken up
         time.sleep(0.01)
-    if until_exit and not first_cause(list(exits.values())):
-        for host in hosts:  # a script's threads and exit handlers may still be at work
-            while (status := host.process.poll()) is None and time.monotonic() < deadline:
-                time.sleep(0.01)
-            if status:
-                exits[host.index] = HostExit(host.index, "dead", status)
-        if late := [host for host in hosts if host.process.poll() is None]:
-            exits |= _time_out(hosts, late, folder)
-    return list(exits.values())
+    return exits
+
+
+def _await_processes(
+    hosts: list[_Host],
+    exits: dict[int, HostExit],
+    folder: Path,
+    deadline: float,
+    stop: StopRequest,
+    *,
+    is_script: bool,
+) -> dict[int, HostExit]:
+    """Let the hosts finish what follows their tasks. Returns the exits that this changes.
+
+    That is a script's threads and exit handlers or, after a failure, each host's `on_failure`.
+    """
+    failed = first_cause(list(exits.values())) is not None
+    ended = [host for host in hosts if host.index in exits]
+    waits_for_all = is_script and (not failed or bool(stop.number))
+    if not waits_for_all:
+        deadline = min(deadline, time.monotonic() + max(host.grace for host in hosts))
+    while time.monotonic() < deadline and not _pass_on(stop, hosts):
+        if not any(host.process.poll() is None if waits_for_all else host.grace for host in ended):
+            break
+        time.sleep(0.01)
+    if failed or not is_script:
+        return {}
+    statuses = {host.index: host.process.poll() for host in hosts}
+    changed = {i: HostExit(i, "dead", status) for i, status in statuses.items() if status}
+    late = [host for host in hosts if statuses[host.index] is None]
+    if late and stop.number:
+        status = 128 + stop.number
+        return changed | {host.index: HostExit(host.index, "signalled", status) for host in late}
+    return changed | (_time_out(hosts, late, folder) if late else {})
+
+
+def _pass_on(stop: StopRequest, hosts: list[_Host]) -> bool:
+    """Give the hosts the launcher's signal, if one has come. Returns whether their time is up."""
+    if number := stop.take():
+        if not all(host.started for host in hosts):
+            stop.hurry()  # they have no work to save, and may not listen yet
+        for host in hosts:
+            host.process.send_signal(number)
+    return stop.is_overdue()
 
 
 def _time_out(hosts: list[_Host], late: list[_Host], folder: Path) -> dict[int, HostExit]:
@@ -214,6 +263,14 @@ class _Host:
     @property
     def started(self) -> bool:
         return (self._folder / f"started-{self.index}").exists()
+
+    @property
+    def grace(self) -> float:
+        """The seconds that this host may still need after a failure, for its `on_failure`."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.process.poll() is None and not self.is_stopped():
+                return float((self._folder / f"grace-{self.index}").read_text()) + NOTICE_GAP
+        return 0
 
     def exit(self) -> HostExit | None:
         status = self.process.poll()

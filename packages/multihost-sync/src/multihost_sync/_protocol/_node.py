@@ -21,7 +21,7 @@ from ._counts import CallCounts
 from ._inbox import Inbox
 from ._status import StatusService
 
-VERSION = 2  # of the frames, the keys and the encoding of values
+VERSION = 3  # of the frames, the keys and the encoding of values
 REPLY_TIMEOUT = 1.0  # seconds that a live host may take to answer
 _CONFIRM_DEATH = 0.75  # seconds for a host whose port refuses connections to show that it lives
 

@@ -8,7 +8,17 @@ from typing import Literal, NamedTuple
 
 from .._errors import group_by_value, name_hosts
 from ._progress import Snapshot
-from ._stacks import format_stack, place, program_frames, waits_for_devices, waits_for_others
+from ._stacks import (
+    format_stack,
+    in_run_on_leader,
+    leads,
+    place,
+    position,
+    program_frames,
+    shared_frames,
+    waits_for_devices,
+    waits_for_others,
+)
 
 Snapshots = Mapping[int, Snapshot]
 _MOST_STACKS = 6
@@ -86,6 +96,13 @@ def _compare_stacks(running: Snapshots) -> Diagnosis:
     ticks = running[groups[0][0]].ticks
     level = f"no host is behind: all are at tick {ticks}" if ticks else "no host has called tick()"
     stacks = _show_stacks(running, groups)
+    leaders = [host for host, each in running.items() if leads(each.stack)]
+    if leaders and all(in_run_on_leader(each.stack) for each in running.values()):
+        headline = (
+            f"{level}, and {_subject(leaders, 'runs', 'run')} the function given to run_on_leader. "
+            "This is no one's fault until that call's timeout."
+        )
+        return Diagnosis("no one", [], headline, stacks)
     if len(groups) > 1 and not all(each.moving for each in running.values()):
         if _usualness(running, groups[0]) == _usualness(running, groups[-1]):
             headline = f"{level}, but they are at different places, and none stands out."
@@ -128,11 +145,28 @@ def _show_stacks(
         if first.finished:
             lines.append(f"No stack from {name_hosts(group)}: the program has finished there.")
             continue
-        lines += [f"Stack of {name_hosts(group)}:", *format_stack(first.stack)]
+        lines += [f"Stack of {name_hosts(group)}:", *_show_group(snapshots, group)]
         for name, stack in first.other_threads if other_threads else ():
             lines += [f"Thread {name!r} of host {group[0]}:", *format_stack(stack)]
     if rest := [host for group in groups[_MOST_STACKS:] for host in group]:
         lines.append(f"The stacks of {name_hosts(rest)} are left out.")
+    return lines
+
+
+def _show_group(snapshots: Snapshots, group: list[int]) -> list[str]:
+    """The frames that these hosts share, and the innermost frame of those that have more."""
+    shared = shared_frames([snapshots[host].stack for host in group])
+    lines = format_stack(shared)
+    innermost = {
+        host: snapshots[host].stack[-1]
+        for host in group
+        if len(snapshots[host].stack) > len(shared)
+    }
+    for hosts in group_by_value({h: position(f) for h, f in innermost.items()})[:_MOST_STACKS]:
+        at = innermost[hosts[0]]
+        lines.append(
+            f"  Within that, {_subject(hosts, 'is', 'are')} at {at.file}:{at.line}, in {at.function}"
+        )
     return lines
 
 

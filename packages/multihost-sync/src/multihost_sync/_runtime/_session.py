@@ -14,17 +14,18 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from .. import _compat
 from .._errors import HostFailure
-from .._protocol._node import REPLY_TIMEOUT, Node
+from .._protocol._node import REPLY_TIMEOUT, Node, describe
 from .._protocol._verdict import COORDINATOR_DEAD, COORDINATOR_FROZEN, CoordinatorTimer
 from .._settings import Settings, from_environment
 from .._system import _threads
 from .._system._sockets import wait_until_refused
 from .._system._store import CoordinatorLost, Store
-from . import _progress
+from . import _ending, _progress
+from ._ending import end_process, write_to_stderr
 from ._fork import clean_up_forked_children
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class Session:
     def start_joining(self) -> threading.Event:
         with _lock:
             if self.joining is None:
-                _install_exit_hooks()
+                install_exit_hooks()
                 tend_forked_children()
                 self._error = None
                 self.joining = self.node.store.spawn(self._join)
@@ -90,7 +91,7 @@ class Session:
             node.store.lost = True
             write_to_stderr(f"multihost-sync on host {node.host}: {COORDINATOR_DEAD.text}\n")
             if node.watching:
-                end_process(node)
+                end_process(node, failure=HostFailure(*COORDINATOR_DEAD))
 
     def _client(self) -> Any:
         """The coordinator's client, or None once this session's job has been shut down."""
@@ -188,7 +189,8 @@ def configure(
 
     Args:
         transport: "zmq" (the default), or "kv" for the coordinator's store, which opens no port.
-        encrypt: whether ZeroMQ traffic is encrypted with CURVE.
+        encrypt: whether to encrypt all traffic, or none. By default, all that is not on loopback.
+            "kv" cannot encrypt, so between machines it needs False.
         address: the "ip" or "ip:port" to listen on. By default, any free port on the interface
             that reaches the coordinator.
         secret: mixed into the job's key, so that reading the coordinator's store is not enough
@@ -242,8 +244,13 @@ def leave(error: BaseException | None, last_words: str = "") -> None:
     """Tell the other hosts that this one has finished, or what it raised."""
     if process_count() == 1 or (current := session()).left:
         return
-    current.left, current.interrupted = True, isinstance(error, KeyboardInterrupt)
     node = current.node
+    # An error may only be the echo of a peer's failure, as in a device collective. If the watch
+    # finds that cause in time, this host stays in the job while it saves.
+    may_be_echo = error is not None and node.watching and _ending.rescue is not None
+    if _ending.begun.wait(REPLY_TIMEOUT + 2 * node.poll_interval if may_be_echo else 0):
+        end_process(node)  # waits for the thread that has begun
+    current.left, current.interrupted = True, isinstance(error, KeyboardInterrupt)
     if current.joining is not None:  # a first tick may have started this only just now
         current.joining.wait(REPLY_TIMEOUT)
     try:
@@ -253,7 +260,7 @@ def leave(error: BaseException | None, last_words: str = "") -> None:
         with contextlib.suppress(CoordinatorLost):
             _announce_exit(node, error)
     if error is not None and node.watching:
-        end_process(node, last_words)
+        end_process(node, last_words, _as_failure(node.host, error))
     if announced and node.joined and node.transport.undelivered():
         # After a clean finish JAX waits for the other hosts anyway, so patience costs nothing.
         limit = REPLY_TIMEOUT if error else min(node.settings.frozen_after, node.settings.timeout)
@@ -261,31 +268,17 @@ def leave(error: BaseException | None, last_words: str = "") -> None:
     node.close()
 
 
+def _as_failure(host: int, error: BaseException) -> HostFailure:
+    if isinstance(error, HostFailure):
+        return error
+    return HostFailure([host], "raised", f"host {host} raised {describe(error)}")
+
+
 def _announce_exit(node: Node, error: BaseException | None) -> None:
     last = _progress.snapshot()._replace(finished=True)
     for topic in ("ticks", "stacks"):
         node.status.leave_answer(topic, last)
     node.announce_exit(error)
-
-
-def write_to_stderr(text: str) -> None:
-    """Write past `sys.stderr`, whose lock a stuck thread may hold."""
-    data = text.encode(errors="backslashreplace")
-    with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(2, data) :]
-
-
-def end_process(node: Node, last_words: str = "") -> NoReturn:
-    """Exit now, without the barrier at which JAX would wait for the failed host."""
-    try:
-        write_to_stderr(last_words)
-        # Flush on another thread, because a stuck one may hold a stream's lock for ever.
-        _threads.start(lambda: (sys.stdout.flush(), sys.stderr.flush())).wait(REPLY_TIMEOUT)
-        if node.host == 0:  # the others need the coordinator, to learn what happened
-            time.sleep(REPLY_TIMEOUT / 2 + 2 * node.poll_interval)
-    finally:
-        os._exit(1)
 
 
 def _on_shutdown() -> None:
@@ -329,12 +322,14 @@ def _on_uncaught(
         # A program may also call the hook itself, only to show an exception that it has caught.
         fatal = getattr(sys, "last_value", None) is error
         if fatal and not (hasattr(sys, "ps1") or sys.flags.inspect or _in_forked_child):
+            if process_count() == 1 and _ending.rescue is not None:
+                end_process(session().node, failure=_as_failure(0, error))
             leave(error)
 
 
 @functools.cache
-def _install_exit_hooks() -> None:
-    """Done at the first call and not at import, since both hooks replace another's function."""
+def install_exit_hooks() -> None:
+    """Done at first use and not at import, since both hooks replace another's function."""
     _compat.before_shutdown(_on_shutdown)
     sys.excepthook = functools.partial(_on_uncaught, sys.excepthook)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 # Hosts that run the same statement can be anywhere inside these packages, as during a compile.
 _FRAMEWORKS = {"jax", "jaxlib", "flax", "equinox", "optax", "orbax", "numpy", "multihost_sync"}
@@ -28,6 +31,11 @@ Stack = Sequence[StackFrame]  # outermost first
 Place = tuple[tuple[str, int, str], ...]
 
 
+def call_program(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call the program's own function. In a stack, this frame shows that the host is not waiting."""
+    return fn(*args, **kwargs)
+
+
 def capture(innermost: FrameType | None) -> list[StackFrame]:
     """The stack that ends in this frame, without the frames that only started the program."""
     stack = []
@@ -45,20 +53,34 @@ def capture(innermost: FrameType | None) -> list[StackFrame]:
 
 
 def program_frames(stack: Stack) -> list[StackFrame]:
-    """The program's own frames, down to its call into JAX or a library on top of JAX."""
+    """The program's own frames, down to its call into JAX or a library on top of JAX.
+
+    They go on where this package calls the program back, and include the frame that does so.
+    """
     own: list[StackFrame] = []
+    in_framework = False
     for frame in stack:
-        if frame.package in _FRAMEWORKS:
-            if own:
-                break
-        elif frame.package not in sys.stdlib_module_names:
+        if _calls_program(frame):
+            own.append(frame)
+            in_framework = False
+        elif frame.package in _FRAMEWORKS:
+            in_framework = bool(own)
+        elif not in_framework and frame.package not in sys.stdlib_module_names:
             own.append(frame)
     return own
 
 
+def _calls_program(frame: StackFrame) -> bool:
+    return (frame.package, frame.function) == ("multihost_sync", call_program.__name__)
+
+
 def place(stack: Stack) -> Place:
     """Equal for two hosts that are at the same statement, wherever their code is installed."""
-    return tuple((os.path.basename(f.file), f.line, f.function) for f in program_frames(stack))
+    return tuple(map(position, program_frames(stack)))
+
+
+def position(frame: StackFrame) -> tuple[str, int, str]:
+    return os.path.basename(frame.file), frame.line, frame.function
 
 
 def waits_for_devices(stack: Stack) -> bool:
@@ -67,7 +89,26 @@ def waits_for_devices(stack: Stack) -> bool:
 
 def waits_for_others(stack: Stack) -> bool:
     """Whether the thread is inside JAX or this package, where another host can hold it up."""
-    return any(frame.package in ("jax", "multihost_sync") for frame in stack)
+    start = max((i + 1 for i, frame in enumerate(stack) if _calls_program(frame)), default=0)
+    return any(frame.package in ("jax", "multihost_sync") for frame in stack[start:])
+
+
+def in_run_on_leader(stack: Stack) -> bool:
+    return any((f.package, f.function) == ("multihost_sync", "run_on_leader") for f in stack)
+
+
+def leads(stack: Stack) -> bool:
+    """Whether the thread runs the function that was given to `run_on_leader`."""
+    pairs = itertools.pairwise(stack)
+    return any(in_run_on_leader([caller]) and _calls_program(frame) for caller, frame in pairs)
+
+
+def shared_frames(stacks: Sequence[Stack]) -> Stack:
+    """The outer frames that all these stacks have, wherever their code is installed."""
+    for depth, frames in enumerate(itertools.zip_longest(*stacks)):
+        if None in frames or len(set(map(position, frames))) > 1:
+            return stacks[0][:depth]
+    return stacks[0]
 
 
 def format_stack(stack: Stack, most: int = 24) -> list[str]:

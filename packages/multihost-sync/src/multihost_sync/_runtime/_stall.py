@@ -11,14 +11,16 @@ import hashlib
 import logging
 import math
 import time
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from .._errors import HostFailure
 from .._protocol._node import REPLY_TIMEOUT, Node
 from .._protocol._verdict import Verdict
 from . import _progress
 from ._diagnosis import Snapshots, diagnose, stalled_seconds
+from ._ending import end_process, write_to_stderr
 from ._progress import Snapshot
-from ._session import end_process, write_to_stderr
 from ._stacks import place
 
 logger = logging.getLogger("multihost_sync")
@@ -38,6 +40,7 @@ class _Report(NamedTuple):
     fatal: bool = False  # whether on_stall="exit" ends the job
     state: str = ""  # a digest of the ticks and places that the text describes
     seconds: float = 0.0
+    hosts: Sequence[int] = ()  # those that hold the job up
 
 
 class StallWatch:
@@ -115,7 +118,8 @@ class StallWatch:
             "no one": False,
         }[diagnosis.cause]
         text = f"the job has made no progress for {seconds:.1f} s, and {diagnosis.text}"
-        return _Report(last.inspection + 1, limit, last.serial + 1, text, fatal, state, seconds)
+        inspection, serial = last.inspection + 1, last.serial + 1
+        return _Report(inspection, limit, serial, text, fatal, state, seconds, diagnosis.hosts)
 
     def _accept(self, report: _Report) -> None:
         # Reports are read even while the watch is off, so that an old one is not shown later.
@@ -123,16 +127,16 @@ class StallWatch:
         self._last, self._take_over_at = report, math.inf
         self._next_inspection = time.monotonic() + min(report.next_in, self.stall_after)
         if is_new and report.fatal and self.on_stall == "exit":
-            self._exit(report.text)
+            self._exit(Verdict(list(report.hosts), "late", report.text))
         elif is_new:
             logger.warning("%s", report.text[0].upper() + report.text[1:])
 
-    def _exit(self, text: str) -> None:
+    def _exit(self, verdict: Verdict) -> None:
         node = self._node
-        write_to_stderr(f"multihost-sync: ending host {node.host}, because {text}\n")
+        write_to_stderr(f"multihost-sync: ending host {node.host}, because {verdict.text}\n")
         if node.size > 1:
             # Every host must read the report before any exits, which would break their collectives.
             # One that misses it then gives this cause, and does not call the first to exit dead.
-            node.store.spawn(node.store.claim, "ending", Verdict([], "late", text))
+            node.store.spawn(node.store.claim, "ending", verdict)
             time.sleep(REPLY_TIMEOUT / 2)
-        end_process(node)
+        end_process(node, failure=HostFailure(*verdict))

@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import threading
 import weakref
-from typing import get_args
+from collections.abc import Callable
+from typing import Any, get_args
 
+from .._errors import HostFailure
 from .._protocol._node import REPLY_TIMEOUT, Node
 from .._protocol._tree import hosts_to_probe
 from .._protocol._verdict import COORDINATOR_FROZEN, CoordinatorTimer, SilenceTimer, Verdict, blame
 from .._settings import check_seconds
-from . import _progress
-from ._session import end_process, joined_node
+from . import _ending, _progress
+from ._ending import DEFAULT_GRACE, Rescue, end_process
+from ._session import install_exit_hooks, joined_node, wait_on_store
 from ._stall import OnStall, StallWatch
 
+_LONGEST_GRACE = 86_400
 # Each is kept alive by its own thread, which ends when its node closes.
 _stall_watches: weakref.WeakValueDictionary[Node, StallWatch] = weakref.WeakValueDictionary()
 
 
 def watch(
-    *, timeout: float | None = None, stall_after: float | None = None, on_stall: OnStall = "log"
+    *,
+    timeout: float | None = None,
+    stall_after: float | None = None,
+    on_stall: OnStall = "log",
+    on_failure: Callable[[HostFailure], object] | None = None,
+    grace: float | None = None,
 ) -> None:
     """From now on, exit with status 1 as soon as any host raises, dies or freezes, and name it.
 
     This works while the main thread is stuck in a device collective. The exit is abrupt: no
     `finally` block or `atexit` handler runs. A host that simply finishes ends no one. Call it on
-    every host, after `jax.distributed.initialize`. In a single process only `stall_after` matters.
+    every host, after `jax.distributed.initialize`. In a single process there is only the stall and
+    the uncaught exception to watch for.
 
     Args:
         timeout: seconds to wait for the coordinator. It does not wait for the other hosts.
@@ -36,6 +48,10 @@ def watch(
         on_stall: "log" writes that as a warning on the logger "multihost_sync". "exit" writes it to
             stderr and ends every host with status 1. A pause that all hosts make at the same
             place, such as a compile or a checkpoint, is only logged.
+        on_failure: called once with a `HostFailure` before that exit, for instance to save. It runs
+            on a thread of its own, on every host that still can, and must not need a host that is
+            gone. A later `watch` keeps it, unless it gives another.
+        grace: seconds that `on_failure` may take, 30 by default. The process then exits anyway.
 
     Raises:
         TypeError, ValueError: an argument is not valid.
@@ -49,7 +65,13 @@ def watch(
         raise ValueError(f"on_stall must be 'log' or 'exit', got {on_stall!r}.")
     if on_stall == "exit" and stall_after is None:
         raise ValueError("on_stall='exit' needs a limit. Pass stall_after=, in seconds.")
+    rescue = _checked_rescue(on_failure, grace)
     node = joined_node(timeout)
+    if rescue is not None:
+        _ending.set_rescue(rescue)
+        install_exit_hooks()
+        if node.size > 1:  # host 0 keeps the coordinator up for this long
+            wait_on_store(node, lambda: node.store.put(f"grace/{node.host}", rescue.grace))
     if node.size > 1 and not node.watching:
         node.watching = True
         node.store.spawn(_watch_coordinator, node, node.store.spawn(_watch_hosts, node))
@@ -60,6 +82,37 @@ def watch(
         else:
             _stall_watches[node] = started = StallWatch(node, stall_after, on_stall)
             node.store.spawn(started.run)
+
+
+def _checked_rescue(
+    on_failure: Callable[[HostFailure], object] | None, grace: float | None
+) -> Rescue | None:
+    """The callback and its time, if either is given. The other stays as it was."""
+    if on_failure is None and grace is None:
+        return None
+    before = _ending.rescue
+    if on_failure is None:
+        if before is None:
+            raise ValueError(f"grace={grace!r} is the time for a callback. Pass on_failure= too.")
+        on_failure = before.save
+    _check_callback(on_failure)
+    if grace is None:
+        grace = DEFAULT_GRACE if before is None else before.grace
+    if check_seconds("grace", grace) > _LONGEST_GRACE:
+        raise ValueError(f"grace must be at most {_LONGEST_GRACE:,} seconds, got {grace!r}.")
+    return Rescue(on_failure, float(grace))
+
+
+def _check_callback(on_failure: Any) -> None:
+    """A mistake must show now, and not when there is work to save."""
+    try:
+        with contextlib.suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(on_failure, follow_wrapped=False).bind("error")
+    except TypeError:
+        raise TypeError(
+            f"on_failure must be a function that takes the error, got {on_failure!r}. "
+            "Try on_failure=lambda error: save()."
+        ) from None
 
 
 def _watch_hosts(node: Node) -> None:
@@ -89,4 +142,5 @@ def _watch_coordinator(node: Node, hosts_watch_ended: threading.Event) -> None:
 
 
 def _end(node: Node, verdict: Verdict) -> None:
-    end_process(node, f"multihost-sync: ending host {node.host}, because {verdict.text}\n")
+    last_words = f"multihost-sync: ending host {node.host}, because {verdict.text}\n"
+    end_process(node, last_words, HostFailure(*verdict))

@@ -32,6 +32,10 @@ def join_address(ip: str, port: int | str) -> str:
     return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
 
 
+def is_loopback(ip: str) -> bool:
+    return ip.startswith("127.") or ip in ("::1", "lo")
+
+
 def route(coordinator: str) -> tuple[str, str]:
     """This machine's IP on the interface that reaches the coordinator, and the coordinator's IP."""
     with contextlib.suppress(OSError):

@@ -22,7 +22,7 @@ class TransportConfig:
     coordinator: str
     key: bytes = dataclasses.field(repr=False)  # the job's secret
     address: str = ""
-    encrypt: bool = False
+    encrypt: bool | None = None  # None means that nothing may leave this machine in clear
 
 
 class Outage(NamedTuple):

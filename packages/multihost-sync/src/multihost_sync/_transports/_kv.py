@@ -8,6 +8,7 @@ import time
 from collections.abc import Container, Hashable, Sequence
 
 from .._system._process import Health
+from .._system._sockets import is_loopback, route
 from ._base import RECEIVE_TIMEOUT, Transport, TransportConfig
 from ._frames import Frame, Received, unpack_frame
 
@@ -21,6 +22,14 @@ class KeyValueTransport(Transport):
     """
 
     def __init__(self, config: TransportConfig) -> None:
+        if config.encrypt is None:
+            own_ip, coordinator_ip = route(config.coordinator)
+            if own_ip != coordinator_ip and not is_loopback(own_ip):
+                raise ValueError(
+                    f"transport='kv' cannot encrypt, and host {config.host} would send its values to "
+                    f"another machine ({coordinator_ip}). Use transport='zmq', or allow that with "
+                    "configure(encrypt=False) on every host."
+                )
         self._host, self._store = config.host, config.store
         self._incoming: queue.SimpleQueue[Received] = queue.SimpleQueue()
         self._outgoing: queue.SimpleQueue[tuple[int, Frame] | None] = queue.SimpleQueue()

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import zmq
 
-from ..._system._sockets import join_address
+from ..._system._sockets import join_address, split_address
 from .._delivery import SendQueue, unpack_envelope
 from .._frames import Frame
 from ._options import MORE, NO_WAIT, Credentials, is_readable, new_socket
@@ -121,7 +121,7 @@ class Link:
         socket.handshake_ivl = 0  # a host whose GIL is held may take any time to let us in
         socket.reconnect_ivl, socket.reconnect_ivl_max = 5, 250
         socket.connect_timeout = 1500  # or the kernel's retries would grow minutes apart
-        self._credentials.present_on(socket)
+        self._credentials.present_on(socket, split_address(self.address)[0])
         socket.connect(f"tcp://{self.address}")
         self._socket, self._connected_at = socket, time.monotonic()
         for envelope, frame in self.queue.replay():

@@ -30,7 +30,7 @@ class Listener:
     ) -> None:
         self._socket = new_socket(context, zmq.ROUTER)
         self._socket.rcvtimeo = int(RECEIVE_TIMEOUT * 1000)
-        credentials.require_on(self._socket)
+        self._credentials = credentials
         self._lock = threading.Lock()
         self._log = ReceiveLog(host)
         self._connections: dict[int, bytes] = {}  # ZeroMQ's id of each sender's latest connection
@@ -43,7 +43,9 @@ class Listener:
         """Listen on `ip`, at any free port if `port` is 0. Returns the address that was bound."""
         endpoint = f"tcp://{join_address(ip, port or '*')}"
         with self._lock:
+            # An endpoint keeps the options that the socket had when it was bound.
             self._socket.ipv6 = ":" in ip
+            self._credentials.require_on(self._socket, ip)
             try:
                 if ip in ("0.0.0.0", "::", "*"):
                     raise zmq.ZMQError(msg="the other hosts could not connect to it")

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hmac
 
 import zmq
 from zmq.utils import z85
+
+from ..._system._sockets import is_loopback
 
 # As plain ints, because pyzmq's enums cost more time than sending a small message does.
 MORE, NO_WAIT = int(zmq.SNDMORE), int(zmq.DONTWAIT)
@@ -31,23 +34,35 @@ def new_socket(context: zmq.Context, kind: int) -> zmq.Socket:
 
 
 class Credentials:
-    """What a connection must show to be let in. Every host derives it from the job's key."""
+    """What a connection must show to be let in. Every host derives it from the job's key.
 
-    def __init__(self, key: bytes, encrypt: bool) -> None:
+    Both ends decide whether to encrypt from the IP that the server listens on. An encrypted
+    connection uses CURVE, which sends no password, and has session keys of its own.
+    """
+
+    def __init__(self, key: bytes, encrypt: bool | None) -> None:
         self._encrypt = encrypt
         self._password = hmac.digest(key, b"password", "sha256")
         self._private_key = z85.encode(hmac.digest(key, b"curve", "sha256"))
-        self.public_key = zmq.curve_public(self._private_key) if encrypt else b""
 
-    def require_on(self, server: zmq.Socket) -> None:
+    @functools.cached_property
+    def public_key(self) -> bytes:
+        return zmq.curve_public(self._private_key)
+
+    def require_on(self, server: zmq.Socket, ip: str) -> None:
         server.zap_domain = b"multihost-sync"
-        if self._encrypt:
-            server.curve_server, server.curve_secretkey = True, self._private_key
+        if self._encrypts(ip):
+            if not zmq.has("curve"):
+                raise ValueError(
+                    f"Traffic to {ip} must be encrypted, but this libzmq was built without CURVE. "
+                    "Install pyzmq's wheel, or send values in clear with configure(encrypt=False)."
+                )
+            server.curve_secretkey, server.curve_server = self._private_key, True
         else:
             server.plain_server = True
 
-    def present_on(self, client: zmq.Socket) -> None:
-        if self._encrypt:
+    def present_on(self, client: zmq.Socket, ip: str) -> None:
+        if self._encrypts(ip):
             client.curve_serverkey = client.curve_publickey = self.public_key
             client.curve_secretkey = self._private_key
         else:
@@ -55,9 +70,12 @@ class Credentials:
 
     def authenticate(self, requests: zmq.Socket) -> None:
         """Tell libzmq whether to accept each new connection (ZAP, RFC 27), until it terminates."""
-        proof = z85.decode(self.public_key) if self._encrypt else self._password
         with requests, contextlib.suppress(zmq.ContextTerminated):
             while True:
-                version, request, *_, credential = requests.recv_multipart()
+                version, request, _, _, _, mechanism, *_, credential = requests.recv_multipart()
+                proof = z85.decode(self.public_key) if mechanism == b"CURVE" else self._password
                 status = b"200" if hmac.compare_digest(credential, proof) else b"400"
                 requests.send_multipart([version, request, status, b"", b"", b""])
+
+    def _encrypts(self, ip: str) -> bool:
+        return not is_loopback(ip) if self._encrypt is None else self._encrypt

@@ -12,7 +12,7 @@ import zmq
 
 from ..._system import _threads
 from ..._system._process import Health
-from ..._system._sockets import probe_ports, route, split_address
+from ..._system._sockets import is_loopback, probe_ports, route, split_address
 from .._base import Outage, Transport, TransportConfig
 from .._frames import Frame, Received
 from ._link import Link
@@ -47,7 +47,7 @@ class ZmqTransport(Transport):
 
         given = config.address
         ip, port = split_address(given) if given else (route(config.coordinator)[0], 0)
-        on_loopback = ip.startswith("127.") or ip == "::1"
+        on_loopback = is_loopback(ip)
         # A machine's own name often resolves to loopback there, though other machines reach it.
         self._local_only = on_loopback and not given
         # With more hosts than cores, spinning would take the CPU from the host that must reply.
