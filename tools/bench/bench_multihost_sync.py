@@ -285,46 +285,42 @@ def key_value():
 
 
 def loop():
-    """The time from the end of one step to the start of the next, when the batches are ready."""
+    """What a step gains in time over a bare loop, when the batches are ready."""
 
     def blocking(batches):
         for batch in batches:
             if ms.all_reduce(True, "all"):
                 yield batch
 
-    def gaps(wrap, step):
-        seconds, ended = [], None
-        for _ in wrap(range(200)):
-            if ended is not None:
-                seconds.append(time.perf_counter() - ended)
+    def seconds_a_step(wrap, step):
+        ms.barrier()
+        starts = []
+        for _ in wrap(range(50)):
+            starts.append(time.perf_counter())
             step()
-            ended = time.perf_counter()
-        return seconds
+        return (starts[-1] - starts[1]) / (len(starts) - 2)
 
     def on_host():
-        mesh = jax.sharding.Mesh(np.array(jax.devices()), "data")
-        rows = np.ones((256, 512), np.float32)
-        x = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("data")), rows)
-        compute = jax.jit(lambda x: jax.numpy.tanh(x @ np.eye(512, dtype=np.float32)).sum())
+        x, compute = jax.numpy.ones((256, 512)), jax.jit(lambda x: jax.numpy.tanh(x @ x.T).sum())
         steps = {
             "a step that waits 1 ms": partial(time.sleep, 0.001),
             "a step that waits 5 ms": partial(time.sleep, 0.005),
-            "a jitted step on the same cores": lambda: compute(x).block_until_ready(),
+            "a step that keeps all cores busy": lambda: compute(x).block_until_ready(),
             "an empty step": lambda: None,
         }
-        found = {}
+        added = {}
         for work, step in steps.items():
-            seconds = {ms.iterate: [], blocking: []}
-            for wrap in 3 * list(seconds):
-                seconds[wrap] += gaps(wrap, step)
-            found[work] = [[f(each) for each in seconds.values()] for f in (np.median, np.mean)]
-        return found
+            runs = [
+                [seconds_a_step(w, step) for w in (iter, ms.iterate, blocking)] for _ in range(7)
+            ]
+            bare, *others = np.median(runs, axis=0)
+            added[work] = [seconds - bare for seconds in others]
+        return added
 
     found = run_hosts(on_host, timeout=200)
     for work in found[0]:
-        median, mean = np.max([host[work] for host in found], axis=0)
-        yield Row(f"`iterate`, {work}", median[0], "all_reduce", median[1], under=50e-6)
-        yield Row("… the mean", mean[0], "all_reduce", mean[1])
+        mine, theirs = np.max([host[work] for host in found], axis=0)
+        yield Row(f"`iterate` adds to {work}", mine, "all_reduce", theirs, under=50e-6)
 
 
 class SimulatedHost(ms.Group):

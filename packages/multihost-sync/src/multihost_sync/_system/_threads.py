@@ -40,6 +40,11 @@ def start(work: Callable[[], object]) -> threading.Event:
     return ended
 
 
+def in_background() -> bool:
+    """Whether this thread is one of this package's own."""
+    return threading.current_thread().name == "multihost-sync"
+
+
 def _serve() -> None:
     while True:
         _waiting.get()()

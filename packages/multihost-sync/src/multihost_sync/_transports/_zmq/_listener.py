@@ -10,6 +10,7 @@ import time
 import zmq
 
 from ..._system._sockets import join_address, split_address
+from ..._system._threads import in_background
 from .._base import RECEIVE_TIMEOUT
 from .._delivery import ENVELOPE_BYTES, ReceiveLog, unpack_envelope
 from .._frames import Received, unpack_frame
@@ -66,8 +67,9 @@ class Listener:
                     if received := self._read():
                         return received
                 return None
-            if self._spin_seconds and self._may_spin:
+            if self._spin_seconds and self._may_spin and not in_background():
                 # A prompt reply comes sooner than a sleeping thread wakes, so look for one first.
+                # In the background, that would only take the CPU from the program.
                 end = time.monotonic() + self._spin_seconds
                 while not is_readable(self._socket) and time.monotonic() < end:
                     os.sched_yield()
