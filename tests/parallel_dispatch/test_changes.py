@@ -245,6 +245,22 @@ def test_a_module_that_is_imported_inside_the_function(path, tmp_path, monkeypat
         del sys.modules["sweep_package"], sys.modules["sweep_package.inner"]
 
 
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_package_counts_by_name_only_if_it_was_installed(
+    path, tmp_path, monkeypatch, is_installed
+):
+    folder = tmp_path / "my-packages"
+    (folder / "tool-1.dist-info").mkdir(parents=True)
+    (folder / "tool-1.dist-info/RECORD").write_text("sweep_tool.py,," * is_installed)
+    (folder / "sweep_tool.py").write_text("RATE = 1\ndef f(x): return RATE")
+    monkeypatch.syspath_prepend(folder)
+    tool = importlib.import_module("sweep_tool")
+    sweep(tool.f, path)
+    tool.RATE = 2
+    assert sweep(tool.f, path)[1] == (0 if is_installed else 2)
+    del sys.modules["sweep_tool"]
+
+
 def test_a_mapped_file_counts_by_its_contents_unless_the_sweep_fills_it(path, tmp_path):
     def f(x):
         out[x] += 1

@@ -190,9 +190,9 @@ def test_the_checkpoint_covers_a_job_that_dies(tmp_path):
 
     with pytest.raises(ms.HostFailure):
         ms.testing.run_hosts(lambda: on_hosts(trial, checkpoint=path)(range(14)), timeout=250)
-    assert on_hosts(trial, checkpoint=path)(range(14)) == [
-        (i, 2 if i < 10 else 1) for i in range(14)
-    ]
+    with pytest.warns(StaleCheckpointWarning, match="jax_numpy"):  # the hosts had other options
+        out = on_hosts(trial, checkpoint=path, on_change="keep")(range(14))
+    assert out == [(i, 2 if i < 10 else 1) for i in range(14)]
 
 
 def test_only_a_remote_thread_with_short_chunks_gets_one_ahead(monkeypatch):

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
-from parallel_dispatch import MapError, parallel_map, shutdown
+from parallel_dispatch import Executor, MapError, parallel_map, shutdown
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed"),
@@ -81,6 +81,19 @@ def test_it_joins_and_never_starts(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:6379")
     with pytest.raises(Joined, match=r"127\.0\.0\.1:6379"):
         on_ray(abs)([1])
+
+
+@pytest.mark.slow
+def test_an_executor_and_a_modules_settings(ray, tmp_path, monkeypatch):
+    (tmp_path / "ray_settings.py").write_text("class C: lr = 1\ndef f(x): return x * C.lr")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("ray_settings")
+    module.C.lr = 10
+    assert on_ray(module.f)([1, 2]) == [10, 20]
+    with Executor(backend="ray") as executor:
+        for module.C.lr in (2, 3):
+            assert list(executor.map(module.f, range(50))) == list(map(module.f, range(50)))
+    del sys.modules["ray_settings"]
 
 
 @pytest.mark.slow

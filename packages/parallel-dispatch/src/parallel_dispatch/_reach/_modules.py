@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import pathlib
 import sys
 import types
 from typing import Any
@@ -35,7 +36,23 @@ def is_users(module_name: object) -> bool:
 def is_users_file(file: str) -> bool:
     if file.startswith((_STANDARD_LIBRARY, "<frozen ")):
         return False
-    return {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+        return False
+    # An installer may also have put it elsewhere, as `pip install --target` does.
+    for folder in map(os.path.abspath, sys.path):
+        if file.startswith(folder + os.sep):
+            top = file.removeprefix(folder + os.sep).partition(os.sep)[0]
+            if top in _installed_in(folder):
+                return False
+    return True
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """The files and folders that the packages in this one have recorded as theirs."""
+    records = pathlib.Path(folder).glob("*.dist-info/RECORD")
+    lines = (line for record in records for line in record.read_text("utf-8").splitlines())
+    return {line.partition(",")[0].partition("/")[0] for line in lines}
 
 
 def is_users_function(f: object) -> bool:
