@@ -64,6 +64,7 @@ def test_host_and_devices_follow_the_exact_rule(dtype, data, rtol, atol):
         (np.array([1 + 2j, np.nan], "c8"), np.array([1 + 5j, np.nan], "c8")),
         (np.array([1, 2], "f4"), np.array([1, 2 + 1j], "c8")),
         (np.array([1e-320, 1]), np.array([0.0, 1])),
+        (np.array([1e-39, 1], jnp.bfloat16), np.array([2e-39, 1], "f4")),
         (np.array([True, False]), np.array([True, True])),
         (np.array([7, -8], jnp.int4), np.array([7, 7], jnp.int4)),
         (np.array([-1, 5], "i8"), np.array([2**64 - 1, 5], "u8")),

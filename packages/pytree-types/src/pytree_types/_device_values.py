@@ -16,9 +16,10 @@ import numpy as np
 from jax import lax
 
 from ._leaves import AnyArray
-from ._values import Mismatch, find_mismatch, is_numeric
+from ._values import Mismatch, find_mismatch, is_numeric, short_bound
 
-_LARGE = 1 << 20  # elements; for a smaller array, compiling would take longer than fetching it
+_LARGE = 1 << 18  # elements; a smaller array is not worth a compilation
+_NARROW_FLOATS = (np.float32, np.float16, jnp.bfloat16)
 
 
 def belongs_on_device(a: AnyArray, b: AnyArray) -> bool:
@@ -37,9 +38,12 @@ def find_mismatch_on_device(a: AnyArray, b: AnyArray, rtol: float, atol: float) 
         else:
             a = _place_like(a, b)
         tolerances = np.float64(rtol), np.float64(atol)
-        if not a.size or not _any_and_all(a, b, *tolerances)[0]:
+        is_narrow = a.dtype in _NARROW_FLOATS and b.dtype in _NARROW_FLOATS
+        if not a.size or (is_narrow and _surely_close(a, b, *tolerances)[0]):
             return None
         total, severity = _count_and_worst(a, b, *tolerances)
+        if not total:
+            return None
         position, _ = _first_and_last(a, b, *tolerances, severity)
         total, position, (x, y) = jax.device_get((total, position, _pair_at(a, b, position)))
     # The host describes the one pair, so that the message does not depend on where the arrays are.
@@ -96,9 +100,12 @@ def _reduce(*reductions: tuple[jax.Array, Callable[..., jax.Array], Any]) -> lis
 
 
 @jax.jit
-def _any_and_all(a: jax.Array, b: jax.Array, rtol: jax.Array, atol: jax.Array) -> list[jax.Array]:
-    wrong, _ = _errors(a, b, rtol, atol)
-    return _reduce((wrong, lax.bitwise_or, False), (wrong, lax.bitwise_and, True))
+def _surely_close(a: jax.Array, b: jax.Array, rtol: jax.Array, atol: jax.Array) -> list[jax.Array]:
+    """The host's quick test, in 32 bits: whether all elements pass it, and whether any does."""
+    x, y, rtol, atol = (z.astype(np.float32) for z in (a, b, rtol, atol))
+    same = lax.bitcast_convert_type(x, np.int32) == lax.bitcast_convert_type(y, np.int32)
+    close = same | (jnp.abs(x - y) < short_bound(jnp.abs(y), rtol, atol))
+    return _reduce((close, lax.bitwise_and, True), (close, lax.bitwise_or, False))
 
 
 @jax.jit

@@ -64,9 +64,12 @@ def _is_surely_close(x: np.ndarray, y: np.ndarray, rtol: float, atol: float) -> 
     if dtype is None:
         return False
     x, y = x.astype(dtype, copy=False), y.astype(dtype, copy=False)
-    # The bound is a little short, by more than this arithmetic can round.
-    bound = np.abs(y) * (rtol * 0.99999) + (atol * 0.99999 - 1e-37)
-    return bool(((np.abs(x - y) < bound) | (x == y)).all())
+    return bool(((np.abs(x - y) < short_bound(np.abs(y), rtol, atol)) | (x == y)).all())
+
+
+def short_bound(size: Any, rtol: Any, atol: Any) -> Any:
+    """The tolerance, less a margin for all that float32 can round or flush to zero."""
+    return size * (rtol * 0.99999) + (atol * 0.99999 - 1e-37)
 
 
 @functools.cache
