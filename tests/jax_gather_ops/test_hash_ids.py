@@ -43,7 +43,7 @@ def test_a_row_depends_on_the_value_alone(value):
 def test_ids_that_a_transform_may_have_cut_are_refused(transform, dtype):
     raw = np.array([2**40 + 5, 3_000_000_000], dtype)
     hashed = transform(lambda ids: jgo.hash_ids(jax.numpy.asarray(ids), 1000))
-    with pytest.raises(ValueError, match="cuts 64-bit arguments.*high=0"):
+    with pytest.raises(ValueError, match=r"cuts 64-bit arguments.*high=0"):
         hashed(raw)
 
 

@@ -162,7 +162,7 @@ def test_a_labelled_or_masked_rule_is_judged_for_each_leaf(problem):
     labelled = optax.partition({"rows": optax.lamb(0.1), "whole": optax.sgd(0.1)}, LABELS)
     masked = optax.lars(0.1, trust_ratio_mask=lambda ps: jax.tree.map(lambda p: p.ndim > 1, ps))
     for rule in (labelled, masked):
-        with pytest.raises(ValueError, match="no lazy form .* it applies `reduce_sum`"):
+        with pytest.raises(ValueError, match=r"no lazy form .* it applies `reduce_sum`"):
             train(optim.from_optax(rule, lazy=True), *problem)
 
 

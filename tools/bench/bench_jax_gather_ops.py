@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import exchange_jax_gather_ops as sharded
+import h100_jax_gather_ops as h100
 import jax
 import jax.numpy as jnp
 import jax_gather_ops as jgo
@@ -104,11 +105,11 @@ def our_step(read=jgo.lookup, indexing=False, opt=None):
     return opt.init, jax.jit(step, donate_argnums=(0, 1))
 
 
-def dense_step():
+def dense_step(read=lambda table, ids: table[ids]):
     opt = optax.adam(1e-3)
 
     def step(table, state, ids):
-        value, grad = jax.value_and_grad(lambda t: loss(t[ids]))(table)
+        value, grad = jax.value_and_grad(lambda t: loss(read(t, ids)))(table)
         updates, state = opt.update(grad, state)
         return optax.apply_updates(table, updates), state, value
 
@@ -117,7 +118,7 @@ def dense_step():
 
 def jax_trainer(init, step, table, batches, kernels=True):
     carry = [jnp.array(table), init(table)]
-    ids = itertools.cycle([jnp.asarray(batch) for batch in batches])
+    ids = itertools.cycle(jax.device_put([*batches]))
 
     def call():
         *carry[:], _ = jax.block_until_ready(step(*carry, next(ids)))
@@ -161,12 +162,15 @@ def adam_rows(shape, dense, sparse):
         batches = draw(kind, shape[0], (8192,))
         calls = {path: jax_trainer(*our_step(), table, batches, on) for path, on in PATHS.items()}
         calls["dense optax"] = jax_trainer(*dense_step(), table, batches)
+        calls["lazy"] = jax_trainer(*our_step(opt=jgo.optim.adam(1e-3, lazy=True)), table, batches)
         if torch:
             calls["torch"] = torch_trainer(table, batches)
         seconds = timed(calls, {"dense optax": 1, "torch": 4, "portable": 4, "C++": 10}, rounds=5)
         targets = dict(zip(itertools.product(PATHS, ["dense optax"]), dense, strict=True))
         targets |= dict(zip(itertools.product(PATHS, ["torch"]), sparse, strict=True))
-        yield from rows_for(f"Adam step, {shape[0]}×{shape[1]}, {kind}", seconds, targets)
+        work = f"Adam step, {shape[0]}×{shape[1]}, {kind}"
+        yield from rows_for(work, seconds, targets)
+        yield Row(f"{work}, C++", seconds["C++"], "lazy=True", seconds["lazy"], at_most=1.5)
 
 
 def adam():
@@ -175,6 +179,33 @@ def adam():
 
 def adam_wide():
     yield from adam_rows(WIDE, dense=(10, 2), sparse=(3, None))
+
+
+def hash_grid():
+    """16 levels of up to 2**19 rows of two features. A point mixes its 8 corners in each level."""
+    cells = np.floor(16 * 1.38 ** np.arange(16)).astype(np.int64)[:, None]
+    sizes = np.minimum((cells + 1) ** 3, 2**19)
+    corners = np.array([*itertools.product((0, 1), repeat=3)])
+
+    def batch():
+        points = (rng.random((16384, 1, 3)) * cells)[:, :, None]
+        x, y, z = np.moveaxis(points.astype(np.int64) + corners, -1, 0)
+        hashed = (x ^ y * 2654435761 ^ z * 805459861) % sizes
+        ids = np.where(sizes < 2**19, x + (cells + 1) * (y + (cells + 1) * z), hashed)
+        weights = np.where(corners, points % 1, 1 - points % 1).prod(-1)
+        return jax.device_put(((ids + sizes.cumsum(0) - sizes).astype(np.int32), weights))
+
+    table, batches = make_table((sizes.sum(), 2)), [batch() for _ in range(4)]
+    mix = lambda rows, weights: (rows * weights[..., None]).sum(-2)
+    steps = {
+        "bag": our_step(lambda t, batch: jgo.bag(t, batch[0], weights=batch[1])),
+        "lookup": our_step(lambda t, batch: mix(jgo.lookup(t, batch[0]), batch[1])),
+        "dense optax": dense_step(lambda t, batch: mix(t[batch[0]], batch[1])),
+    }
+    calls = {name: jax_trainer(*step, table, batches) for name, step in steps.items()}
+    seconds = timed(calls, dict.fromkeys(calls, 4), rounds=5)
+    targets = {("bag", "dense optax"): 2, ("lookup", "dense optax"): None}
+    yield from rows_for("hash grid, 16384 points, Adam", seconds, targets)
 
 
 def memcpy(size):
@@ -332,7 +363,7 @@ def bag_widths():
     uniform, zipf = (draw(kind, rows, (3000, 24)) for kind in DRAWS)
     # These stream through the table, and so show what the memory's bandwidth allows.
     in_order = np.arange(uniform.size, dtype=np.int32).reshape(uniform.shape) % rows
-    for width in (16, 24, 32, 50, 64, 96, 100, 128, 200, 256):
+    for width in (16, 32, 40, 50, 64, 100, 128, 160, 200, 256):
         table = make_table((rows, width))
         on_device = jnp.array(table)
         for kind, batches in {"uniform": uniform, "Zipf": zipf, "Zipf, cached": zipf[:1]}.items():
@@ -342,9 +373,13 @@ def bag_widths():
                 calls["in order"] = jax_read(jgo.bag, on_device, in_order)
             seconds = timed(calls, dict.fromkeys(calls, 30), rounds=5)
             work = f"bag 3000×24, width {width}, {kind}"
-            yield Row(work, seconds["C++"], "torch", seconds["torch"], at_least=1.2)
+            yield Row(work, seconds["C++"], "torch", seconds["torch"], at_least=1.3)
             if kind == "uniform":
-                yield Row(work, seconds["C++"], "rows in order", seconds["in order"])
+                # A row that is read alone costs every cache line that it reaches into.
+                starts = np.arange(16) * width * 4 % 64
+                lines = np.ceil((starts + width * 4) / 64).mean()
+                streamed = seconds["in order"] * lines * 64 / (width * 4)
+                yield Row(work, seconds["C++"], "its lines in order", streamed, at_least=0.8)
     one_bag = zipf[:1, :1]
     calls = {"C++": jax_read(jgo.bag, on_device, one_bag)}
     seconds = timed(calls | {"torch": torch_read(theirs, table, one_bag)})
@@ -501,12 +536,82 @@ def many_tables():
             )
 
 
+def compiled_for_h100():
+    """XLA's own figures, which need no GPU. `h100_jax_gather_ops.py` says what to install."""
+    if not h100.PLUGIN.exists():
+        return
+    command = [sys.executable, h100.__file__]
+    found = json.loads(subprocess.check_output(command))
+    dense = found["variants"].pop("dense Adam")
+    for name, ours in (found["steps"] | found["variants"]).items():
+        target = {} if "ten times" in name else {"under": 50e6}
+        work = f"H100, {name}: temporaries"
+        yield Row(work, ours["temporaries"], "dense Adam", dense["temporaries"], "B", **target)
+    for name, ours in found["steps"].items():
+        work = f"H100, {name}: bytes moved in {ours['launches']} launches"
+        yield Row(work, ours["moved"], "its rows and slots", ours["needed"], "B", at_most=2)
+    (_, ours), (peer, theirs) = found["forward"].items()
+    for cost, unit in (("launches", ""), ("moved", "B")):
+        yield Row(f"H100, bag: {cost}", ours[cost], peer, theirs[cost], unit, at_most=1)
+    sent, work = found["exchange"], "8 H100s, bags of 64: sent in the backward pass"
+    yield Row(work, sent["backward"], "forward", sent["forward"], "B", at_most=1.5)
+
+
+def gpu():
+    """Times on a real GPU. All other groups run on the CPU."""
+    device = jax.devices()[0]
+    if device.platform != "gpu":
+        return
+    table, batches = make_table((10**6, 128)), draw("uniform", 10**6, (8192, 32))
+    plain = lambda table, ids: table[ids].sum(1)
+    with jax.default_device(device):
+        steps = {
+            "ours": jax_trainer(*our_step(jgo.bag), table, batches),
+            "dense optax": jax_trainer(*dense_step(plain), table, batches),
+        }
+        on_device = jnp.array(table)
+        reads = {"ours": jax_read(jgo.bag, on_device, batches)}
+        reads["table[ids].sum(1)"] = jax_read(plain, on_device, batches)
+        if torch and torch.cuda.is_available():
+            steps["torch"], reads["torch"] = torch_on_gpu(table, batches)
+        targets = {("ours", "dense optax"): None, ("ours", "torch"): 2}
+        yield from rows_for(f"{device.device_kind}: Adam step on bags", timed(steps), targets)
+        targets = {("ours", "table[ids].sum(1)"): 1, ("ours", "torch"): None}
+        yield from rows_for(f"{device.device_kind}: bag", timed(reads), targets)
+
+
+def torch_on_gpu(table, batches):
+    """A training step and a read of bags, each of which waits for the GPU."""
+    weight = torch.tensor(table, device="cuda")
+    layer = torch.nn.EmbeddingBag.from_pretrained(weight, freeze=False, mode="sum", sparse=True)
+    opt = torch.optim.SparseAdam(layer.parameters(), lr=1e-3)
+    ids = itertools.cycle(torch.tensor(batches, device="cuda").long())
+    torch.sparse.check_sparse_tensor_invariants.disable()
+
+    def step():
+        opt.zero_grad()
+        loss(layer(next(ids))).backward()
+        opt.step()
+        torch.cuda.synchronize()
+
+    def read():
+        with torch.no_grad():
+            layer(next(ids))
+        torch.cuda.synchronize()
+
+    return step, read
+
+
 if __name__ == "__main__":
+    # JAX would take most of a GPU's memory at once, and leave torch none.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax.config.update("jax_default_device", jax.devices("cpu")[0])
     if not (info := jgo.kernel_info()).active:
         sys.exit(f"These benchmarks need the C++ kernels, but the package uses {info}.")
     main(
         adam,
         adam_wide,
+        hash_grid,
         indexing,
         lookup,
         bag,
@@ -520,4 +625,6 @@ if __name__ == "__main__":
         traffic,
         exchange,
         many_tables,
+        compiled_for_h100,
+        gpu,
     )

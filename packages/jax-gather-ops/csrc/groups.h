@@ -38,7 +38,11 @@ inline void SumGroup(const Groups& groups, int64_t group, A* out) {
     return rows + (source < groups.num_rows ? source : 0) * width;
   };
   for (int64_t i = first; i < last; ++i) {
-    if (i + kEntriesAhead < groups.num_entries) {
+    // First an entry's source and weight are fetched, and some entries later its row.
+    if (i + 3 * kEntriesAhead < groups.num_entries) {
+      const uint32_t position = groups.entries[i + 3 * kEntriesAhead].position;
+      if (groups.sources) __builtin_prefetch(groups.sources + position);
+      if (weights) __builtin_prefetch(weights + position);
       Prefetch(row(i + kEntriesAhead), HeadBytes(width * sizeof(A)));
     }
     const A* next = row(i);

@@ -54,24 +54,32 @@ class Updater {
 
   void Run(int64_t begin, int64_t end) {
     const int64_t most = job_.block / Width();
+    const auto up_to = [=](int64_t group) { return group < end ? group : end; };
+    ListLines(begin, up_to(begin + most));
     for (int64_t first = begin; first < end; first += most) {
-      count_ = end - first < most ? end - first : most;
+      Fetch(num_lines_);
+      count_ = up_to(first + most) - first;
+      // The next rows are fetched a few lines at a time, so that memory and arithmetic overlap.
+      ListLines(first + most, up_to(first + 2 * most));
+      const int64_t each = num_lines_ / (job_.num_steps + 2 * job_.num_arrays + 2) + 1;
       for (int64_t i = 0; i < count_; ++i) {
         ids_[i] = IdOfGroup(job_.groups, first + i);
         SumGroup<kWidth>(job_.groups, first + i, Value(0) + i * Width());
       }
-      for (int64_t k = 0; k < job_.num_arrays; ++k) LoadArray(job_.arrays[k], Value(1 + k));
-      if (job_.stamps) LoadFactors(1 + job_.num_arrays);
-      // Later rows are asked for between the steps, so that memory and arithmetic overlap.
-      int64_t asked = 0;
-      const int64_t ahead = first + 2 * most;
+      for (int64_t k = 0; k < job_.num_arrays; ++k) {
+        Fetch(2 * each);
+        LoadArray(job_.arrays[k], Value(1 + k));
+      }
+      if (job_.stamps) {
+        Fetch(4 * each);
+        LoadFactors(1 + job_.num_arrays);
+      }
       for (int64_t i = 0; i < job_.num_steps; ++i) {
-        for (; asked * job_.num_steps < (i + 1) * count_ && ahead + asked < end; ++asked) {
-          Ask(ahead + asked);
-        }
+        Fetch(each);
         RunStep(job_.steps[i]);
       }
       for (int64_t k = 0; k < job_.num_arrays; ++k) {
+        Fetch(each);
         StoreArray(job_.arrays[k], Value(job_.results[k]), job_.rounds && k == 0);
       }
     }
@@ -79,6 +87,7 @@ class Updater {
 
  private:
   static constexpr int kLanes = kVectorBytes / sizeof(A);
+  static constexpr int64_t kMostLines = 2048;
   using V = Vec<A, kLanes>;
 
   int64_t Width() const { return kWidth ? kWidth : job_.groups.width; }
@@ -89,14 +98,31 @@ class Updater {
     return values_ + job_.num_scalars * kBlockMultiple + number * job_.block;
   }
 
-  void Ask(int64_t group) const {
-    const int64_t id = IdOfGroup(job_.groups, group);
-    for (int64_t k = 0; k < job_.num_arrays; ++k) {
-      const Array& array = job_.arrays[k];
-      const char* row = static_cast<const char*>(array.data) + id * array.row_bytes;
-      PrefetchFar(row, HeadBytes(array.row_bytes));
+  // Lists the cache lines that the rows of some groups take.
+  void ListLines(int64_t begin, int64_t end) {
+    int64_t count = 0, listed = -1;
+    for (int64_t group = begin; group < end; ++group) {
+      const int64_t id = IdOfGroup(job_.groups, group);
+      const int64_t last_line = ((id + 1) * job_.arrays[0].row_bytes - 1) / 64;
+      if (last_line == listed) continue;  // narrow rows share lines
+      listed = last_line;
+      const auto add = [&](const void* data, int64_t row_bytes) {
+        const char* row = static_cast<const char*>(data) + id * row_bytes;
+        const int64_t bytes = row_bytes + reinterpret_cast<uintptr_t>(row) % 64;
+        for (int64_t at = 0; at < bytes && count < kMostLines; at += 64) lines_[count++] = row + at;
+      };
+      for (int64_t k = 0; k < job_.num_arrays; ++k) {
+        add(job_.arrays[k].data, job_.arrays[k].row_bytes);
+      }
+      if (job_.stamps) add(job_.stamps, sizeof(int32_t));
     }
-    if (job_.stamps) __builtin_prefetch(job_.stamps + id);
+    num_lines_ = count, fetched_ = 0;
+  }
+
+  void Fetch(int64_t count) {
+    const int64_t last = fetched_ + count < num_lines_ ? fetched_ + count : num_lines_;
+    for (int64_t i = fetched_; i < last; ++i) PrefetchFar(lines_[i], 1);
+    fetched_ = last;
   }
 
   void LoadArray(const Array array, A* block) const {
@@ -202,6 +228,8 @@ class Updater {
   A* const values_;
   int64_t count_ = 0;  // the rows in the blocks
   int64_t ids_[kBlockElements];
+  int64_t num_lines_ = 0, fetched_ = 0;
+  const char* lines_[kMostLines];
 };
 
 void UpdateRows(const Update& job, void* scratch, int64_t begin, int64_t end) {

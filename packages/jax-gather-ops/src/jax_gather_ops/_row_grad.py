@@ -160,7 +160,7 @@ class RowGrad:
         return children, (self._num_rows, self._dtype)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[int, np.dtype], leaves: Sequence[Array]) -> RowGrad:
+    def tree_unflatten(cls, static: tuple[int, np.dtype], leaves: Sequence[Any]) -> RowGrad:
         """JAX's pytree protocol: returns the `RowGrad` with these `static` data and `leaves`."""
         grad = object.__new__(cls)
         grad._stored, (grad._num_rows, grad._dtype) = Rows(*leaves), static

@@ -78,8 +78,9 @@ def flatten(part: Rows, row_spec: Sequence[Any], *, keep_sharded: bool = False) 
         part = jax.tree.map(lambda x: jnp.moveaxis(x, sharded[0], 0), part)
         spec[0] = spec_of(part.ids)[0]
     rows = reshard(part.rows, [*spec, *row_spec], part.ids)
-    part = jax.tree.map(lambda x: reshard(x, spec, rows), part._replace(rows=None))
-    return jax.tree.map(lambda x: _merge_axes(x, 0, axes), part._replace(rows=rows))
+    for_each_id = part.ids, part.sources, part.weights
+    ids, sources, weights = jax.tree.map(lambda x: reshard(x, spec, rows), for_each_id)
+    return jax.tree.map(lambda x: _merge_axes(x, 0, axes), Rows(ids, rows, sources, weights))
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
@@ -94,7 +95,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     first = next((part for part in parts if spec_of(part.ids)[axis]), parts[0])
 
     # Each list is split into one part for each device, so that joining them sends nothing.
-    padding = Rows(-1, 0, 0, 0)
+    padding = -1, 0, 0, 0
     by_device = [
         Rows(*(_by_device(*arrays, axis) for arrays in zip(part, first, padding, strict=True)))
         for part in parts
@@ -148,7 +149,7 @@ def _by_device(x: Any, like: Any, padding: Any, axis: int) -> Any:
 
 def _merge_lines(part: Rows, axis: int) -> Rows:
     """Make one line of the factored lines along `axis`, which is their last."""
-    sources: Any = part.sources
+    sources = part.sources
     sharding = sharding_for(spec_of(sources), sources)
     line = lax.broadcasted_iota(jnp.int32, sources.shape, axis, out_sharding=sharding)
     part = part._replace(sources=sources + line * part.rows.shape[axis + 1])

@@ -139,7 +139,8 @@ class TrainState(train_state.TrainState):
             return self
         if hasattr(self, "missed"):
             return self.replace(missed=record)
-        return _with_missed(type(self))(**vars(self), missed=record)
+        base: Any = type(self)
+        return _with_missed(base)(**vars(self), missed=record)
 
 
 @functools.cache

@@ -263,8 +263,12 @@ def adamw(
         )
         m = b1 * m + (1 - b1) * grad
         v = b2 * v + (1 - b2) * grad * grad
-        descent = m * (-rate / bias1) / (jnp.sqrt(v / bias2) + eps)
-        return descent + (-rate * weight_decay) * param, m, v
+        # The corrections go into the scalars, which saves a pass over the rows.
+        root = jnp.sqrt(bias2)
+        update = m / (jnp.sqrt(v) + eps * root) * (-rate * root / bias1)
+        if not isinstance(weight_decay, float) or weight_decay:
+            update += (-rate * weight_decay) * param
+        return update, m, v
 
     return from_rule(
         rule,
@@ -327,7 +331,7 @@ def ftrl(
         pairs = (update, 0), (new_squares, squares), (new_linear, linear)
         return [jnp.where(moves, after, before) for after, before in pairs]
 
-    slots = [functools.partial(jnp.full_like, fill_value=initial_accumulator_value), jnp.zeros_like]
+    slots = [functools.partial(jnp.full_like, fill_value=x) for x in (initial_accumulator_value, 0)]
     # The paper defines a step only for the weights that have a gradient.
     return from_rule(
         rule,

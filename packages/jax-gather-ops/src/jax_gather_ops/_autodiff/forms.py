@@ -106,7 +106,7 @@ def _of_bags(ids: Array, pooled: Array, weights: Array | None, offsets: Array | 
         sources = bag_of_each_id(offsets, ids.shape[-1]).clip(0, None)
         part = Rows(ids, pooled, reshard(sources, spec_of(ids)), weights)
     leaves, structure = jax.tree.flatten(part)
-    part = structure.unflatten(vary_together(*leaves))
+    part = jax.tree.unflatten(structure, vary_together(*leaves))
     count, bags = ids.shape[-1], part.rows.shape[ids.ndim - 1]
     is_shorter = isinstance(count * bags, int) and 0 < bags < count
     spans_devices = bool(spec_of(ids)[-1])

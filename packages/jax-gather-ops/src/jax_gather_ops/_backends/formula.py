@@ -65,13 +65,13 @@ def to_formula(job: Job, rule: Rule) -> Formula:
     dtype, row = job.rows.dtype, job.rows.shape[1:]
     if job.constants or any(x.size != 1 for x in job.shared):
         raise Unsupported
-    like = lambda x: ShapeDtypeStruct((_ROWS, *x.shape[1:]), dtype)
+    like: Any = lambda x: ShapeDtypeStruct((_ROWS, *x.shape[1:]), dtype)
     columns = 0 if job.factors is None else job.factors.shape[1]
     types = Inputs(
         like(job.rows),
         [*map(like, job.arrays)],
-        [ShapeDtypeStruct(x.shape, x.dtype) for x in job.shared],
-        [ShapeDtypeStruct((_ROWS,), dtype)] * columns,
+        job.shared,
+        [like(np.zeros(1))] * columns,
     )
     inputs = [_Node() for _ in range(1 + len(job.arrays) + columns)]
     first_factor = 1 + len(job.arrays)

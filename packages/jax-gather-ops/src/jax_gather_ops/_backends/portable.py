@@ -107,9 +107,6 @@ def _gather(
     weights, offsets = split_extras(extras, weighted, pool)
     num_rows = table.shape[0]
 
-    def is_bad(ids: Array) -> Array:
-        return ids >= num_rows if fill == "nan_above" else ~in_range(ids, num_rows)
-
     # A NaN term makes its whole bag NaN, so floats need no second pass over the ids.
     marks_bad = fill in ("nan", "nan_above")
     marks_terms = marks_bad and pool != "none" and is_inexact(dtype)
@@ -122,10 +119,15 @@ def _gather(
             valid = trailing(in_range(ids, num_rows), rows.ndim)
             rows = jnp.where(valid, rows, np.zeros((), rows.dtype))
         if marks_terms:
-            rows = jnp.where(trailing(is_bad(ids), rows.ndim), fill_value(rows.dtype), rows)
+            # A sign bit spread over 32 bits reads as NaN or zero. XLA would compute a boolean mask
+            # in a kernel of its own.
+            room = num_rows - 1 - ids
+            signs = (room if fill == "nan_above" else room | ids) >> 31
+            marks = lax.bitcast_convert_type(signs, jnp.float32).astype(rows.dtype)
+            rows = rows + trailing(marks, rows.ndim)
         return rows
 
-    bad = is_bad(ids)
+    bad = ids >= num_rows if fill == "nan_above" else ~in_range(ids, num_rows)
     if pool == "none":
         out = decode((_take_or_zero if fill in ("zero", "nan_above") else take)(table, ids))
     elif pool == "last":
@@ -134,8 +136,9 @@ def _gather(
             row = jax.eval_shape(decode, table).shape[1:]
             out = _sum_last(terms, ids, weights, row, sum_dtype(dtype))
         else:
-            # An accelerator's compiler fuses the gather into the sum.
-            out = terms(ids, weights).sum(ids.ndim - 1, dtype=sum_dtype(dtype))
+            # An accelerator's compiler fuses the gather into the sum, but only for a flat list.
+            rows = terms(*jax.tree.map(jnp.ravel, (ids, weights)))
+            out = rows.reshape(*ids.shape, *rows.shape[1:]).sum(ids.ndim - 1, dtype=rows.dtype)
     else:
         add = over_leading(functools.partial(_add_rows, num_rows=offsets.shape[-1]), ids.ndim - 1)
         bags = bag_of_each_id(offsets, ids.shape[-1])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -26,8 +26,8 @@ class Rows(NamedTuple):
 
     ids: Array
     rows: Array
-    sources: Array | None = None
-    weights: Array | None = None
+    sources: Any = None
+    weights: Any = None
 
     @property
     def line_axes(self) -> int:

@@ -86,10 +86,13 @@ def optimizer(
 
         if not skip_nonfinite:
             return take(floats, state)
-        if jax.tree.structure(flush.eval_shape(floats, state)[1]) != jax.tree.structure(state):
+        _, complete = jax.eval_shape(flush, floats, state)
+        if len(jax.tree.leaves(complete)) > len(jax.tree.leaves(state)):
             # A state from dense training gains a record, whether or not the step is taken.
             floats, state = flush(floats, state)
-        return lax.cond(_all_finite(grads), take, _up_to_date, floats, state)
+        # A loop of one turn or none. On a GPU, XLA copies the tables into and out of a `cond`.
+        start = _all_finite(grads), (floats, state)
+        return lax.while_loop(lambda c: c[0], lambda c: (~c[0], take(*c[1])), start)[1]
 
     def whole_step(
         params: PyTree, grads: PyTree, state: PyTree, **extra: PyTree

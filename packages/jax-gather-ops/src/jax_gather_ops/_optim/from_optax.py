@@ -68,7 +68,8 @@ def from_stepper(
         return state, record
 
     def step(params: PyTree, grads: list[Gradient], state: PyTree, **extra: PyTree) -> Any:
-        params, state, record, _ = stepper.step(params, grads, *parts(params, state), extra)
+        state, record = parts(params, state)
+        params, state, record, _ = stepper.step(params, grads, state, record, extra)
         return params, attach(state, record)
 
     def flush(params: PyTree, state: PyTree) -> Any:

@@ -94,7 +94,7 @@ def from_rule(
         outs = [*map(one, *map(jax.tree.leaves, (grads, params, *state.slots)))]
         structure = jax.tree.structure(params)
         updates, *new = (
-            structure.unflatten([out[k] for out in outs]) for k in range(1 + len(slots))
+            jax.tree.unflatten(structure, [out[k] for out in outs]) for k in range(1 + len(slots))
         )
         return updates, State(steps, tuple(new))
 

@@ -153,7 +153,8 @@ def _power(eqn: Equation) -> int:
 
 def _of_scalars(eqn: Equation, operands: Sequence[Symbol]) -> Symbol:
     """Any elementwise equation, if its operands are the same for all rows."""
-    name, scalars = eqn.primitive.name, [*map(_scalar, operands)]
+    name = eqn.primitive.name
+    scalars: list[Scalar] = [*map(_scalar, operands)]
     if any(x is None for x in scalars) or name not in _compat.ELEMENTWISE:
         return None
     if name in ("max", "min") and all(isinstance(x, float) for x in scalars):

@@ -43,6 +43,11 @@ class Plan(NamedTuple):
     catch_up: CatchUp | None = None
     obstacle: str | None = None
 
+    @property
+    def slots(self) -> Sequence[int]:
+        """Where the arrays that follow its rows are among the leaves of the state."""
+        return self.program.slots if self.program else ()
+
 
 def flat_update(
     transformation: Transformation, params: PyTree, state: PyTree, extra: dict[str, PyTree]

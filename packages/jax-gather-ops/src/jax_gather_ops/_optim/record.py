@@ -77,7 +77,8 @@ def _is_named_tuple(node: PyTree) -> bool:
 
 
 def _extend(node: Any, record: Record) -> Any:
-    return _extended(type(node))(*node, record)
+    original: Any = type(node)
+    return _extended(original)(*node, record)
 
 
 @functools.cache

@@ -100,51 +100,51 @@ class Stepper:
         traced, plans = make_plans(update, self._types(leaves), state, self.lazy)
         record = self._complete(record, leaves, plans)
         backlogs = dict(record.v1) if record else {}
-        seeds = [self._seed(leaf, i, state, record) for i, leaf in enumerate(leaves)]
-
         values: dict[Atom, Value] = dict(traced.consts)
         read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
+
+        # Sort the leaves into tables, which are updated by rows, and those that the rule gets whole.
         tables: dict[int, TableStep] = {}
-        whole_grads, whole_params, current = [], [], list(slots)
+        whole_grads: list[Any] = [None] * len(leaves)
+        whole_params: list[Any] = [None] * len(leaves)
         for i, (leaf, grad, plan) in enumerate(zip(leaves, grads, plans, strict=True)):
             if is_row_grad(grad) and plan.program and not plan.obstacle:
-                arrays = [leaf, *(slots[k] for k in plan.program.slots)]
+                arrays = [leaf, *(slots[k] for k in plan.slots)]
                 backlog = backlogs.get(str(i))
                 tables[i] = TableStep(plan.program, grad, arrays, plan.catch_up, backlog, read)
-                whole_grads.append(None)
-                whole_params.append(None)
                 continue
             if is_row_grad(grad):
                 self._announce_dense_update(params, i, plans)
                 grad = grad.to_dense(out_sharding=sharding_for(spec_of(leaf), leaf))
-            seen = self._as_seen(jnp.asarray(leaf))
+            param = self._as_seen(jnp.asarray(leaf))
             if plan.catch_up and grad is not None:
                 # An earlier step may have given this parameter a `RowGrad`.
-                seen = _catch_up_all(plan, leaf, current, backlogs[str(i)]).astype(seen.dtype)
+                param = _cast(_catch_up_all(plan, leaf, slots, backlogs[str(i)]), param)
                 backlogs[str(i)] = backlogs[str(i)].up_to_date()
-            whole_grads.append(jnp.zeros_like(seen) if grad is None else _cast(grad, seen))
-            whole_params.append(seen)
+            whole_grads[i] = jnp.zeros_like(param) if grad is None else _cast(grad, param)
+            whole_params[i] = param
 
-        inputs = [*whole_grads, *whole_params, *current]
+        # Run the rule on all but the tables' rows. That also gives the scalars which those need.
+        inputs = [*whole_grads, *whole_params, *slots]
         values.update(zip(traced.jaxpr.invars, inputs, strict=True))
-        outs = _run(traced, tables, values) if tables else update(*inputs)
-
+        outs: list[Any] = _run(traced, tables, values) if tables else update(*inputs)
         updates, new_slots = outs[: len(leaves)], outs[len(leaves) :]
+
+        # Write the results.
         for i, (grad, plan) in enumerate(zip(grads, plans, strict=True)):
-            own = plan.program.slots if plan.program else ()
+            seed = self._seed(leaves[i], i, state, record)
             if i in tables:
                 updates[i] = tables[i].updates() if keep_updates else None
                 idle = idle_step_of(traced, plan, read) if plan.catch_up else None
-                (leaves[i], *arrays), backlog = tables[i].apply(idle, seeds[i])
+                (leaves[i], *arrays), backlog = tables[i].apply(idle, seed)
+                _put(new_slots, plan.slots, arrays)
                 if backlog:
                     backlogs[str(i)] = backlog
             elif grad is None:
-                arrays = [slots[k] for k in own]
+                _put(new_slots, plan.slots, [slots[k] for k in plan.slots])
             else:
                 value = whole_params[i] + _cast(updates[i], whole_params[i])
-                leaves[i], arrays = _stored(value, leaves[i], seeds[i]), [new_slots[k] for k in own]
-            for k, array in zip(own, arrays, strict=True):
-                new_slots[k] = array
+                leaves[i] = _stored(value, leaves[i], seed)
         return (
             _like(params, leaves),
             _like(state, new_slots),
@@ -245,19 +245,22 @@ def _run(
                 values.update(zip(eqn.outvars, outs, strict=True))
             elif compute := instead[id(eqn)]:
                 values[eqn.outvars[0]] = compute(eqn)
-    outs = map(read, traced.jaxpr.outvars)
-    return [None if out is None else jnp.asarray(out) for out in outs]
+    return [None if out is None else jnp.asarray(out) for out in map(read, traced.jaxpr.outvars)]
 
 
 def _catch_up_all(plan: Any, table: Array, slots: list[Array], backlog: Backlog) -> Array:
     """The whole table after its missed steps, in at least float32. Its `slots` are replaced."""
-    own = plan.program.slots
+    own = plan.slots
     factors = gather(plan.catch_up.factors(backlog), backlog.stamps, fill="any").T
     arrays = [widened(jnp.asarray(x)) for x in (table, *(slots[k] for k in own))]
     table, *new = plan.catch_up.apply(arrays, [*factors])
-    for k, slot in zip(own, new, strict=True):
-        slots[k] = slot.astype(slots[k].dtype)
+    _put(slots, own, [_cast(slot, slots[k]) for k, slot in zip(own, new, strict=True)])
     return table
+
+
+def _put(leaves: list[Array], places: Sequence[int], arrays: Sequence[Array]) -> None:
+    for place, array in zip(places, arrays, strict=True):
+        leaves[place] = array
 
 
 def _stored(value: Array, param: Array, seed: Array | None) -> Array:

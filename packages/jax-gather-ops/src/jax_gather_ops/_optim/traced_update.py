@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
@@ -126,7 +127,7 @@ class TracedUpdate:
             if maker is None or maker.primitive.name not in ("convert_element_type", "pvary"):
                 return None
             atom = maker.invars[0]
-        return None if atom.aval.shape or atom.aval.dtype.kind == "c" else float(atom.val)
+        return None if np.ndim(atom.val) or np.iscomplexobj(atom.val) else float(atom.val)
 
     def _connected(self, start: Var) -> set[Var]:
         found, pending = {start}, [start]

@@ -55,7 +55,7 @@ def reduce_rows(
 
 
 def _bind(primitive: Primitive, job: Job, dtype: jnp.dtype, **params: Any) -> list[Array]:
-    cast = lambda x: None if x is None else x.astype(sum_dtype(dtype))
+    cast: Any = lambda x: None if x is None else x.astype(sum_dtype(dtype))
     leaves, layout = jax.tree.flatten(job._replace(rows=cast(job.rows), weights=cast(job.weights)))
     operands = vary_together(*map(jnp.asarray, leaves))
     return primitive.bind(*operands, layout=layout, kernels=library.wanted(), **params)
