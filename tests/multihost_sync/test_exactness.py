@@ -33,7 +33,7 @@ def test_an_integer_reduction_is_exact_or_raises(dtype, op, exact, data):
     if low <= exact(numbers) <= high:
         assert _reduce._fold(offers, op)[1][""].tolist() == [exact(numbers)]
     else:
-        with pytest.raises(_reduce._Overflow):
+        with pytest.raises(OverflowError):
             _reduce._fold(offers, op)
 
 

@@ -285,7 +285,7 @@ def key_value():
 
 
 def loop():
-    """What a step gains in time over a bare loop, when the batches are ready."""
+    """The time added to each step of a bare loop, when the batches are ready."""
 
     def blocking(batches):
         for batch in batches:

@@ -69,7 +69,7 @@ def all_reduce(call: Call, value: PyTree, op: Op) -> Any:
             return {}
         try:
             outcome.extend(_fold({**offers, me: mine}, op))
-        except _Overflow as error:
+        except OverflowError as error:  # ours, or NumPy's or Python's own
             outcome.extend([[], str(error), []])
         return {EVERYONE: encode(outcome)}
 
@@ -149,10 +149,6 @@ def _fold(offers: dict[int, dict[str, Any]], op: Op) -> tuple[list[int], Any, li
     return [], results, mixed
 
 
-class _Overflow(Exception):
-    """Becomes an OverflowError on every host."""
-
-
 def _wrapping_ufunc(op: Op) -> Any:
     return next((ufunc for ufunc, ops in _MAY_WRAP.items() if op in ops), None)
 
@@ -181,7 +177,7 @@ def _check_overflow(name: str, leaves: list[Any], result: Any, op: Op) -> None:
     if wrapped.any():
         index = np.unravel_index(np.argmax(wrapped), np.shape(wrapped))
         place = str(list(map(int, index))) if index else ""
-        raise _Overflow(
+        raise OverflowError(
             f"value{name}{place} comes to {estimate[index]:.12g}, which does not fit in {dtype}. "
             "Pass a Python int, which is exact, or a NumPy array of a wider dtype."
         )
