@@ -1,5 +1,7 @@
 """A bag's gradient holds a row for each bag, and is applied as if it had one for each id."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import jax_gather_ops as jgo
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax_gather_ops._backends.machine import Machine
 
 ROWS, LENGTHS = 40, np.array([[30, 0, 34]] * 4)
 OPT = jgo.optim.adagrad(1.0, clip_norm=50.0)
@@ -93,3 +96,16 @@ def test_the_kernel_groups_a_long_list(kernels):
     unique, counts = np.unique(ids[(ids >= 0) & (ids < 65_537)], return_counts=True)
     np.testing.assert_array_equal(merged.ids[: len(unique) + 1], [*unique, 65_537])
     np.testing.assert_array_equal(merged.rows[: len(unique)], counts)
+
+
+@pytest.mark.parametrize(
+    ("fill", "below", "above"), [("nan", np.nan, np.nan), ("nan_above", 0, np.nan), ("zero", 0, 0)]
+)
+def test_the_accelerators_bag_on_the_cpu(fill, below, above, normal, same):
+    table, weights = normal(5, 2, 3), normal(3, 2)
+    ids = np.array([[4, 0], [-1, 2], [1, 5]], np.int32)
+    read = functools.partial(
+        Machine(on_cpu=False, kernels=False).gather, pool="last", fill=fill, weighted=True
+    )
+    padded = np.concatenate([table, np.full((2, 2, 3), [[[above]], [[below]]], np.float32)])
+    same(jax.jit(read)(table, ids, weights), (padded[ids] * weights[..., None, None]).sum(1))

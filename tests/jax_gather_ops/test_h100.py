@@ -41,7 +41,7 @@ class TestCompiled:
 
     def test_a_bag_costs_what_plain_indexing_does(self, figures):
         ours, plain = figures["forward"].values()
-        assert ours == plain
+        assert ours["moved"] <= plain["moved"] + 8  # the two floats that mark a bad id
         assert (ours["launches"], ours["temporaries"]) == (1, 0)
         assert ours["moved"] == pytest.approx(ALL_ROWS, rel=0.05)
 

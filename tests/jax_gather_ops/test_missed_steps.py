@@ -153,6 +153,31 @@ def test_a_rate_that_changes_from_outside_counts_when_it_changed():
     assert opt.flush(table, state)[0][0] == -(1 + 0.5 * 0.5 + 0.25 * 0.25)
 
 
+def test_a_rule_with_an_extra_argument_of_its_own_is_flushed():
+    def update(grads, state, params, *, share):
+        return jax.tree.map(lambda g, p: -g - share * p, grads, params), state
+
+    opt = optim.from_optax(optax.GradientTransformationExtraArgs(lambda params: (), update))
+    table, state = jnp.ones(2), opt.init(jnp.ones(2))
+    for share in (0.5, 0.25):
+        table, state = opt.step(table, RowGrad([0], [0.0], 2), state, share=share)
+    assert opt.flush(table, state)[0].tolist() == [0.375, 0.375]
+
+
+def test_a_batch_of_runs_and_their_derivatives(same):
+    def final(train, make, rate):
+        table, _ = train(make(rate, weight_decay=0.3, eps_root=1e-9), *problem(steps=5))
+        return jnp.sin(table).sum()
+
+    def both(*way):
+        return jax.jit(jax.vmap(jax.value_and_grad(lambda rate: final(*way, rate))))(
+            jnp.array([0.1, 0.2])
+        )
+
+    wrapped = lambda rate, **options: optim.from_optax(optax.adamw(rate, **options))
+    same(both(sparsely, wrapped), both(densely, optax.adamw), 1e-3)
+
+
 def test_each_leaf_has_its_own_mask_and_each_part_its_own_rule(same):
     table, ids, rows = problem(steps=6)
     masked = optax.adamw(0.1, weight_decay=0.5, mask={"a": True, "b": False, "c": None})

@@ -99,7 +99,7 @@ def kernels(text):
                 total += body[operands[2]][0]
             else:
                 return body[name][0]
-        return total
+        return min(total, body[name][0])
 
     def count(body):
         launches = moved = 0

@@ -107,9 +107,12 @@ def _gather(
     weights, offsets = split_extras(extras, weighted, pool)
     num_rows = table.shape[0]
 
-    # A NaN term makes its whole bag NaN, so floats need no second pass over the ids.
+    def is_bad(ids: Array) -> Array:
+        return ids >= num_rows if fill == "nan_above" else ~in_range(ids, num_rows)
+
+    # A NaN term makes its whole bag NaN, which spares an accelerator a second pass over the ids.
     marks_bad = fill in ("nan", "nan_above")
-    marks_terms = marks_bad and pool != "none" and is_inexact(dtype)
+    marks_terms = marks_bad and pool == "last" and is_inexact(dtype) and not on_cpu
 
     def terms(ids: Array, weights: Array | None) -> Array:
         rows = decode(take(table, ids)).astype(sum_dtype(dtype))
@@ -119,15 +122,13 @@ def _gather(
             valid = trailing(in_range(ids, num_rows), rows.ndim)
             rows = jnp.where(valid, rows, np.zeros((), rows.dtype))
         if marks_terms:
-            # A sign bit spread over 32 bits reads as NaN or zero. XLA would compute a boolean mask
-            # in a kernel of its own.
-            room = num_rows - 1 - ids
-            signs = (room if fill == "nan_above" else room | ids) >> 31
-            marks = lax.bitcast_convert_type(signs, jnp.float32).astype(rows.dtype)
-            rows = rows + trailing(marks, rows.ndim)
+            # From a table of two rows, since XLA would compute a mask in a kernel of its own.
+            marks = np.array([0, np.nan], rows.dtype).reshape(2, *[1] * (rows.ndim - ids.ndim))
+            marks = jnp.broadcast_to(marks, (2, *rows.shape[ids.ndim :]))
+            rows = rows + take(marks, is_bad(ids).astype(jnp.int32))
         return rows
 
-    bad = ids >= num_rows if fill == "nan_above" else ~in_range(ids, num_rows)
+    bad = is_bad(ids)
     if pool == "none":
         out = decode((_take_or_zero if fill in ("zero", "nan_above") else take)(table, ids))
     elif pool == "last":

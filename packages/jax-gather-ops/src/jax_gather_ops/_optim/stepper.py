@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,7 +71,13 @@ class Stepper:
         if record is None or not record.v1:
             return params, state, record or self.start(params, state, warn=False)
         plans = self._plans_outside_a_step(params, state)
+        if not plans:
+            raise ValueError(
+                "flush: this rule's update cannot be traced without its extra arguments. Give them "
+                "defaults, or take a step with dense gradients, which also brings all rows up to date."
+            )
         leaves, slots = jax.tree.leaves(params), jax.tree.leaves(state)
+        self._complete(record, leaves, plans)
         backlogs = dict(record.v1)
         for i, plan in enumerate(plans):
             if plan.catch_up:
@@ -116,7 +123,7 @@ class Stepper:
             if is_row_grad(grad):
                 self._announce_dense_update(params, i, plans)
                 grad = grad.to_dense(out_sharding=sharding_for(spec_of(leaf), leaf))
-            param = self._as_seen(jnp.asarray(leaf))
+            param = self._as_seen(leaf)
             if plan.catch_up and grad is not None:
                 # An earlier step may have given this parameter a `RowGrad`.
                 param = _cast(_catch_up_all(plan, leaf, slots, backlogs[str(i)]), param)
@@ -153,22 +160,31 @@ class Stepper:
         )
 
     def _as_seen(self, param: Array) -> Array:
+        param = jnp.asarray(param)
         return widened(param) if self.widens else param
 
     def _types(self, leaves: Sequence[Array]) -> list[Value]:
-        return jax.eval_shape(lambda: [self._as_seen(jnp.asarray(leaf)) for leaf in leaves])
+        return jax.eval_shape(lambda: [self._as_seen(leaf) for leaf in leaves])
 
     def _plans_outside_a_step(self, params: PyTree, state: PyTree) -> list[Plan]:
-        """The plans, without a step's extra arguments. Of optax's, only `value` suits a table."""
+        """The plans, with a number for each extra argument that the rule asks for.
+
+        A rule that needs more than numbers, such as a line search, gets none.
+        """
         types = self._types(jax.tree.leaves(params))
-        for extra in ({}, {"value": np.float32(0)}):
+        extra: dict[str, PyTree] = {}
+        while True:
             update = flat_update(self.transformation, params, state, extra)
             try:
                 return make_plans(update, types, state, self.lazy)[1]
-            except TypeError as error:
-                if "argument" not in str(error):
+            except (TypeError, ValueError) as error:
+                _, _, names = str(error).partition("required keyword-only argument")
+                missing = set(re.findall(r"'(\w+)'", names)) - set(extra)
+                if not missing and not extra:
                     raise
-        return []
+                if not missing:
+                    return []
+                extra |= dict.fromkeys(missing, np.float32(0))
 
     def _complete(
         self, record: Record | None, leaves: Sequence[Array], plans: Sequence[Plan]
