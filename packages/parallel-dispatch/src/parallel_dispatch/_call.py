@@ -37,6 +37,7 @@ class Call:
     """`f(*args, **kwargs)`, split into the arguments that are mapped and those that are shared."""
 
     is_live = False  # whether the caller runs on meanwhile, and may change what later items reach
+    revision = 0  # rises when it may have done so
 
     def __init__(
         self,

@@ -11,7 +11,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 import threading
 from collections.abc import Callable, Hashable
@@ -75,7 +74,6 @@ class Executor(concurrent.futures.Executor):
         self._lock = threading.RLock()  # for the fields below, and for adding to the queue
         self._thread: threading.Thread | None = None
         self._is_shut_down = False
-        self._indices = itertools.count()
         self._settings: _Settings | None = None  # of the last task
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -98,7 +96,8 @@ class Executor(concurrent.futures.Executor):
         with self._lock:
             if self._is_shut_down:
                 raise RuntimeError("Cannot submit to an Executor after its shutdown.")
-            index = next(self._indices)
+            index = self._queue.submitted
+            self._queue.submitted += 1
             if self._options.key is not None:
                 kwargs["key"] = jax.random.fold_in(self._options.key, index)
             if self._settings is None or self._settings.key != _Settings.current_key():
@@ -179,6 +178,7 @@ class _Queue:
     def __init__(self) -> None:
         self.waiting: collections.deque[_Task] = collections.deque()
         self.has_news = threading.Event()  # a task has come, or none will
+        self.submitted = 0
         self.read = 0  # tasks that have been taken
         self.is_interrupted = False
         self.checkpoint: Checkpoint | None = None
@@ -298,6 +298,8 @@ class _TaskScheduler(Scheduler):
             if (items and not is_known_to_be_quick) or not (task := self._queue.take()):
                 break
             self._tasks[self.read + len(items)] = task
+            if task.number >= self.call.revision:  # it came after the caller's state was last read
+                self.call.revision = self._queue.submitted
             if task.fn is not self._last_fn:
                 self._last_fn, self._reaches_generator = task.fn, bool(generators_in(task.fn))
             items.append((self._function_of(task), task.args, task.kwargs))

@@ -14,8 +14,7 @@ from pytree_types import Static, is_staging, tree_pad, tree_unstack
 
 from .._arrays import Array, PyTree, is_array, is_key, on_one_device, on_this_host, stack
 from .._call import Call
-from .._errors import SharedStateError
-from .._reach import Contents, Walk, Watch, generators_in
+from .._reach import Contents, Walk
 from .._run import Item
 from ._base import Backend, Event, Finished, refuse_tracers
 from ._hardware import local_devices
@@ -199,13 +198,7 @@ class _Program:
         return self._place(x, PartitionSpec(AXIS))
 
     def __call__(self, mapped: list[PyTree], indices: np.ndarray) -> PyTree:
-        watch = Watch(generators_in(self._skeleton[1]))
         out = self._run(mapped, indices)
-        try:
-            watch.check()
-        except SharedStateError:
-            jax.clear_caches()  # or the same seed would find the program, and draw nothing
-            raise
         if (key := _Capture.key(self._skeleton[1])) != self._captured:
             _compiled_under[key] = self._captured
             if len(_compiled_under) > _MOST_KEYS:

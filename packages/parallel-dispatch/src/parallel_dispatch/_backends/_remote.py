@@ -69,6 +69,7 @@ class Remote(Backend):
         super().__init__(call)
         refuse_tracers(call, f"backend={call.options.backend!r}")
         self._variables = Variables(self.mapped_arrays)
+        self._revision = call.revision
         self._shared_code: dict[bytes, Any] = {}
         self._pack_job()
         self._chunk_code: dict[int, dict[bytes, Any]] = {}
@@ -108,8 +109,8 @@ class Remote(Backend):
         packer = Packer(self.mapped_arrays)
         self._unsent[slot] = pack_chunk(self.call, indices, items, packer)
         self._chunk_code[slot] = packer.sent
-        if self.call.is_live:
-            self._variables = Variables(self.mapped_arrays)
+        if self._revision != self.call.revision:
+            self._revision, self._variables = self.call.revision, Variables(self.mapped_arrays)
             if _surroundings() != self._surroundings:
                 self._pack_job()
         self._variables.add(packer.callables)

@@ -20,6 +20,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from pytree_types import Static, tree_pad, tree_unstack
 
 from .._arrays import REGISTER, PyTree, is_array, on_this_host
+from .._reach import Guarded, Own
 from .._run import bind
 
 AXIS = "parallel_dispatch"
@@ -70,7 +71,7 @@ def sharded_map(
         batch = merge([x[None] for x in row], signature.mapped)
         item, index = tree_unstack(batch)[0] if row else batch
         f, arguments = merge(shared, signature.shared)  # here, as nnx ties a module to its trace
-        result = bind(f, signature.argnums, lambda: arguments)(index, tuple(item))
+        result = bind(Guarded(f, Own()), signature.argnums, lambda: arguments)(index, tuple(item))
         as_array = lambda x: jnp.asarray(x) if isinstance(x, (int, float, complex)) else x
         arrays, skeleton = split(jax.tree.map(as_array, result))
         skeletons.append(skeleton)

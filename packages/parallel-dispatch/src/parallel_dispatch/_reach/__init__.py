@@ -1,7 +1,7 @@
 """What a function depends on. One walk tells what workers need, and what a saved result rests on."""
 
 from ._contents import ATOMS, Contents, Unreadable, closure_of, encode
-from ._generators import Guarded, Own, Watch, generators_in
+from ._generators import Guarded, Own, generators_in
 from ._modules import is_importable, is_users, is_users_file, lookup, name_of, qualified_name
 from ._walk import Part, Piece, Skim, Walk, key_token
 
@@ -15,7 +15,6 @@ __all__ = [
     "Skim",
     "Unreadable",
     "Walk",
-    "Watch",
     "closure_of",
     "encode",
     "generators_in",

@@ -65,23 +65,6 @@ def generators_in(value: object, items: float = math.inf) -> Generators:
     return search.found
 
 
-class Watch:
-    """Notes the states of some generators."""
-
-    def __init__(self, generators: Generators) -> None:
-        self._states = [(x, Walk().digest(x)) for x in generators.values()]
-
-    def check(self) -> None:
-        for generator, state in self._states:
-            if Walk().digest(generator) != state:
-                raise SharedStateError(
-                    f"An item drew from a random generator that all items share, a "
-                    f"{qualified_name(type(generator))}, so the draws would not be those of the plain "
-                    "loop.\nGive each item its own: map over rng.spawn(n) or over seeds, or pass "
-                    "key=jax.random.key(seed) to the map."
-                )
-
-
 class Own(NamedTuple):
     """Which generators are an item's own."""
 
@@ -105,7 +88,15 @@ class Guarded:
             for position, x in (*enumerate(args), *kwargs.items())
             if position not in self.own.arguments
         ]
-        watch = Watch(self._reached | generators_in(shared, self.own.items))
+        generators = self._reached | generators_in(shared, self.own.items)
+        states = [(generator, Walk().digest(generator)) for generator in generators.values()]
         result = self.f(*args, **kwargs)
-        watch.check()
+        for generator, state in states:
+            if Walk().digest(generator) != state:
+                raise SharedStateError(
+                    "An item drew from a random generator that all items share, a "
+                    f"{qualified_name(type(generator))}, so the draws would not be those of the plain "
+                    "loop.\nGive each item its own: map over rng.spawn(n) or over seeds, or pass "
+                    "key=jax.random.key(seed) to the map."
+                )
         return result
