@@ -78,7 +78,9 @@ def is_lowering_a_loop() -> bool:
 def copy_first_if_alone(primitive: Primitive) -> None:
     """For a primitive that returns its two operands: drop it where the second is not used."""
 
-    def rule(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    def rule(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+        # JAX 0.12 passes one more argument beside the equation.
+        (eqn,) = (x for x in rest if isinstance(x, JaxprEqn))
         if used[1]:
             return [True, True], eqn
         copy = eqn.replace(

@@ -184,7 +184,8 @@ class Stepper:
                     raise
                 if not missing:
                     return []
-                extra |= dict.fromkeys(missing, np.float32(0))
+                # Not zero or one, which would simplify the rule.
+                extra |= dict.fromkeys(missing, np.float32(0.5))
 
     def _complete(
         self, record: Record | None, leaves: Sequence[Array], plans: Sequence[Plan]
