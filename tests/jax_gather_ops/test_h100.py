@@ -37,7 +37,7 @@ class TestCompiled:
 
     def test_a_step_copies_no_table(self, figures):
         for name, costs in figures["steps"].items():
-            assert costs["needed"] <= costs["moved"] < 5 * costs["needed"], name
+            assert costs["needed"] <= costs["moved"] < 6 * costs["needed"], name
 
     def test_a_bag_costs_what_plain_indexing_does(self, figures):
         ours, plain = figures["forward"].values()

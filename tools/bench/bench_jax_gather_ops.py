@@ -520,9 +520,10 @@ def on_devices(count, name):
 def exchange():
     for work, (few, many) in on_devices(32, "scaling").items():
         for cost in ("temporaries", "sent"):
-            yield Row(
-                f"{work}: {cost}, 32 devices", many[cost], "4 devices", few[cost], "B", at_most=2
-            )
+            # Long bags go to every device, so their traffic grows with the mesh.
+            target = None if cost == "sent" and work.startswith("bag of 64") else 2
+            label = f"{work}: {cost}, 32 devices"
+            yield Row(label, many[cost], "4 devices", few[cost], "B", at_most=target)
 
 
 def many_tables():
@@ -551,8 +552,9 @@ def compiled_for_h100():
         work = f"H100, {name}: bytes moved in {ours['launches']} launches"
         yield Row(work, ours["moved"], "its rows and slots", ours["needed"], "B", at_most=2)
     (_, ours), (peer, theirs) = found["forward"].items()
-    for cost, unit in (("launches", ""), ("moved", "B")):
-        yield Row(f"H100, bag: {cost}", ours[cost], peer, theirs[cost], unit, at_most=1)
+    yield Row("H100, bag: launches", ours["launches"], peer, theirs["launches"], "", at_most=1)
+    # Ours also reads the two floats that mark a bad id.
+    yield Row("H100, bag: moved", ours["moved"], peer, theirs["moved"], "B", at_most=1.001)
     sent, work = found["exchange"], "8 H100s, bags of 64: sent in the backward pass"
     yield Row(work, sent["backward"], "forward", sent["forward"], "B", at_most=1.5)
 

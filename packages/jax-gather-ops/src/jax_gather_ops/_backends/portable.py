@@ -123,8 +123,8 @@ def _gather(
             rows = jnp.where(valid, rows, np.zeros((), rows.dtype))
         if marks_terms:
             # From a table of two rows, since XLA would compute a mask in a kernel of its own.
-            marks = np.array([0, np.nan], rows.dtype).reshape(2, *[1] * (rows.ndim - ids.ndim))
-            marks = jnp.broadcast_to(marks, (2, *rows.shape[ids.ndim :]))
+            pair = np.array([0, np.nan], rows.dtype).reshape(2, *[1] * (rows.ndim - ids.ndim))
+            marks = jnp.broadcast_to(pair, (2, *rows.shape[ids.ndim :]))
             rows = rows + take(marks, is_bad(ids).astype(jnp.int32))
         return rows
 
