@@ -1,4 +1,4 @@
-"""Fit the constants of the built-in hardware profiles, and rewrite the profiles.
+"""Fit the constants of the built-in hardware profiles, and rewrite them and the base of the presets.
 
     uv run tools/fit_profiles.py
     uv run --with pyarrow tools/fit_profiles.py --kernels DATA --simumax b200_bf16_ceperm.json
@@ -17,6 +17,7 @@ import numpy as np
 import op_cost_tracer
 import tomli_w
 from bench.op_cost import kernel_curves, step_constants
+from bench.op_cost.presets import rewrite_preset
 from bench.op_cost.runs import RUNS
 from op_cost_tracer import Hardware
 
@@ -117,7 +118,9 @@ def main() -> None:
     ]
     for name in Hardware.names():
         constants = rounded(step_constants.constants_of(name, logs))
+        of_software = {key: constants.pop(key) for key in ("overlap", "fusion")}
         hardware = kernel_curves.with_constants(Hardware.named(name), constants)
+        rewrite_preset("torch-eager", (hardware.platform,), of_software)
         runs = sum(run.profile == name for run in RUNS)
         error, with_experts = bounds if runs else (Hardware.error, Hardware.error_with_experts)
         dataclasses.replace(

@@ -1,6 +1,4 @@
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
+import importlib
 
 import pytest
 from op_cost_tracer._cli import main
@@ -12,20 +10,15 @@ def no_rule_outlives_its_test(monkeypatch):
     monkeypatch.setattr(registry, "_user_rules", dict(registry._user_rules))
 
 
-def _from_bench(name):
-    path = Path(__file__).parents[2] / "tools" / "bench" / "op_cost" / f"{name}.py"
-    return SimpleNamespace(**runpy.run_path(str(path)))
-
-
 @pytest.fixture(scope="session")
 def programs():
     """The train steps that the benchmarks use."""
-    return _from_bench("programs")
+    return importlib.import_module("op_cost.programs")
 
 
 @pytest.fixture(scope="session")
 def published():
-    return _from_bench("runs")
+    return importlib.import_module("op_cost.runs")
 
 
 @pytest.fixture

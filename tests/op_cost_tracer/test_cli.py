@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from op_cost_tracer import Report, trace_model
 from op_cost_tracer._models.families.registry import read_architecture
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.presets import PRESETS
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = Path(__file__).with_name("samples") / "report-v1.json"

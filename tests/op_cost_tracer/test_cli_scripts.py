@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from op_cost_tracer import trace_model
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.presets import PRESETS
 
 pytestmark = pytest.mark.one_version
 COMMAND = Path(sys.executable).with_name("op-cost")
@@ -85,7 +85,7 @@ def test_standard_output_is_appended_to(saved, tmp_path, target):
         subprocess.run([COMMAND, "diff", *saved, "-o", target], stdout=stream, check=True)
         stream.write(b"after\n")
     lines = log.read_text().splitlines()
-    assert (lines[0], lines[1].split()[0], lines[-1]) == ("before", "old", "after")
+    assert (lines[0], lines[1].split()[0], lines[-1]) == ("before", "What", "after")
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664])
@@ -139,9 +139,9 @@ def test_diff_does_not_write_over_a_report_that_it_reads(op_cost, saved):
         ("report gpt2 --mode train --hardware h100 --tokens 1e99", "from 1 to 1e18"),
         ("report gpt2 --price nan", "not a number above 0"),
         ("report gpt2 --dtype " + "x" * 10**5, "dtype cannot be"),
-        ("report gpt2 --mode " + "x" * 10**5, "invalid choice"),
+        ("report gpt2 --mode " + "x" * 10**5, "Choose from: forward"),
         ("report " + "x" * 10**5, "xxx"),
-        ("", "COMMAND"),
+        ("", "Missing command"),
     ],
     ids=lambda text: text[:50],
 )

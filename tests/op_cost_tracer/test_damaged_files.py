@@ -10,7 +10,7 @@ import pytest
 import tomli_w
 from op_cost_tracer import Hardware, Report, trace_model
 from op_cost_tracer._models.families.registry import read_architecture
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.presets import PRESETS
 
 pytestmark = pytest.mark.one_version
 SAMPLES = Path(__file__).with_name("samples")

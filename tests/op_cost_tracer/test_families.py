@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from op_cost.whole_step import build_step
 from op_cost_tracer import trace_model
 from op_cost_tracer._models.families.registry import UnknownFamily, read_architecture
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.steps import build_step
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._options.presets import PRESETS
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "configs"
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the published configs are absent")

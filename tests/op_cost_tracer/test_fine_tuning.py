@@ -8,7 +8,7 @@ import jax
 import optax
 import pytest
 from op_cost_tracer import Hardware, trace, trace_model
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.presets import PRESETS
 from toys import array, each_device, mesh_of, on
 
 LLAMA = PRESETS["llama-3-8b"]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.experimental import pallas as pl
 from op_cost_tracer import trace
-from op_cost_tracer._jax.trace import KNOWN
+from op_cost_tracer._jax.program import KNOWN
 
 M = 2 * 128**3
 

@@ -36,7 +36,9 @@ def check(fn, args, counted, run, kind="attention"):
     report = trace(fn, strict=True)(*args)
     assert report.total.matmul_flops == counted
     assert report.predict(PURE).seconds == pytest.approx(run / FLOPS)
-    assert {row.kernel_class for row in report._kernels if row.matmul_flops > DELTA} == {kind}
+    assert {
+        row.kernel_class for row in report._step.routine.kernels if row.matmul_flops > DELTA
+    } == {kind}
     assert report.predict(PURE).mfu <= 1 + 1e-9
     return report
 
@@ -136,7 +138,7 @@ CACHE_BYTES = 2 * 4 * 2 * LENGTH * WIDTH * 2
 def test_decode_attention_reads_every_page(module, name, options, args):
     fn = functools.partial(getattr(kernels(module), name), **options)
     report = check(fn, (bf16(4, 32, WIDTH), *args), DECODE, DECODE)
-    (kernel,) = (row for row in report._kernels if row.matmul_flops)
+    (kernel,) = (row for row in report._step.routine.kernels if row.matmul_flops)
     assert CACHE_BYTES <= kernel.bytes_moved <= 1.15 * CACHE_BYTES
 
 
@@ -145,7 +147,9 @@ def test_megablox_goes_by_its_cost_estimate():
     args = bf16(1024, 256), bf16(8, 256, 512), ints(8)
     report = trace(jax.value_and_grad(lambda *a: gmm(*a).sum(), (0, 1)), strict=True)(*args)
     assert report.total.matmul_flops == 3 * flops
-    assert [row.dims for row in report._kernels if row.kernel_class == "grouped_matmul"] == [
+    assert [
+        row.dims for row in report._step.routine.kernels if row.kernel_class == "grouped_matmul"
+    ] == [
         (128, 512, 256),
         (128, 256, 512),
         (256, 512, 128),
@@ -155,7 +159,7 @@ def test_megablox_goes_by_its_cost_estimate():
 def test_megablox_reads_only_the_experts_that_its_rows_can_reach():
     gmm = functools.partial(kernels("tpu.megablox").gmm, tiling=(8, 512, 512))
     report = trace(gmm)(bf16(8, 512), bf16(256, 512, 512), ints(256))
-    (kernel,) = [row for row in report._kernels if row.matmul_flops]
+    (kernel,) = [row for row in report._step.routine.kernels if row.matmul_flops]
     assert kernel.bytes_moved == pytest.approx(8 * 512 * 512 * 2, rel=0.05)
 
 

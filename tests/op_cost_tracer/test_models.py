@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh
+from op_cost.whole_step import build_step
 from op_cost_tracer import trace_model
 from op_cost_tracer._models.families.registry import read_architecture
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.steps import build_step
+from op_cost_tracer._options.model import Options
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SMALL = {**SIZES, "num_attention_heads": 4, "num_key_value_heads": 2}

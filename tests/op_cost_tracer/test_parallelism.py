@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from op_cost_tracer import trace_model
 from op_cost_tracer._models import narrow
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.presets import PRESETS
 
 LLAMA = PRESETS["llama-3-8b"] | {"num_hidden_layers": 2}
 MIXTRAL = PRESETS["mixtral-8x7b"] | {"num_hidden_layers": 2}

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from op_cost_tracer import Hardware, Report, trace_model
-from op_cost_tracer._analysis.pipeline import BACKWARD, FORWARD, Pipeline
-from op_cost_tracer._analysis.stage_memory import Buffers, PieceMemory, distinct_stages, stage_peak
-from op_cost_tracer._models.stages import layers_of_chunks
+from op_cost_tracer._analysis.stage_memory import Buffers, PieceMemory, fullest, moments
+from op_cost_tracer._analysis.step import BACKWARD, FORWARD, Step
+from op_cost_tracer._steps.assemble import layers_of_chunks
 from op_cost_tracer._timing.pipeline import Durations, simulate, step_seconds
 
 # With so small a vocabulary, the embedding and the head cost nearly nothing.
@@ -31,7 +31,7 @@ FREE_LINKS = dataclasses.replace(
 
 def bare(schedule, stages, depth, count, passes, send=0.0):
     """A pipeline with no model, whose every chunk takes `passes`."""
-    pipeline = Pipeline(schedule, stages, count, (), ((),) * (stages * depth), None)
+    pipeline = Step(schedule, stages, count, (), ((),) * (stages * depth), None)
     return pipeline, Durations([passes] * (stages * depth), [0.0] * stages, send)
 
 
@@ -145,8 +145,7 @@ def test_each_boundary_carries_activations_and_their_gradients(steps):
 def test_memory_follows_the_micro_batches_in_flight(steps):
     def saved(name):
         """In layers times micro-batches, from the output of each layer's gate projection."""
-        buffers = zip(steps[name].at_peak, steps[name]._uses, strict=True)
-        gates = [b for b, use in buffers if b.layer == "layers/mlp/gate" and use.saved]
+        gates = [b for b in steps[name].at_peak if b.layer == "layers/mlp/gate" and b.saved]
         return sum(buffer.bytes for buffer in gates) / (4096 * 8192 * 2)
 
     assert [saved(name) for name in ("1f1b", "gpipe", "zero-bubble")] == [4 * 4, 4 * 8, 4 * 4]
@@ -222,21 +221,20 @@ def test_what_cannot_work_gets_one_line_and_a_way_out(op_cost, arguments, messag
 
 def test_a_decoding_stage_holds_the_cache_of_every_micro_batch():
     """Even while a layer with a wide MLP runs, and the layer after it has yet to."""
-    cache, working = (Buffers([(SimpleNamespace(bytes=size), None)]) for size in (10, 100))
+    cache, working = (Buffers([SimpleNamespace(bytes=size)]) for size in (10, 100))
     none = Buffers()
     memory = [PieceMemory(none, none, working, none), PieceMemory(none, cache, none, none)]
-    pipeline = Pipeline("", 1, 3, (), (((0, 1), (1, 2)),), None)
-    assert stage_peak(pipeline, memory, 0).bytes == 3 * 2 * 10 + 100
+    pipeline = Step("", 1, 3, (), (((0, 1), (1, 2)),), None)
+    assert fullest(pipeline, memory).bytes == 3 * 2 * 10 + 100
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "zero-bubble"])
 @pytest.mark.parametrize("depth", [1, 2])
-def test_the_fullest_stage_is_among_the_distinct_ones(schedule, depth):
+def test_the_fullest_stage_is_found(schedule, depth):
     """As in DeepSeek-V3, the first layers are light, so it is none of the first or last stages."""
-    light, heavy = (Buffers([(SimpleNamespace(bytes=size), None)]) for size in (1, 100))
+    light, heavy = (Buffers([SimpleNamespace(bytes=size)]) for size in (1, 100))
     memory = [PieceMemory(size, size, Buffers(), Buffers()) for size in (light, heavy)]
     chunks = tuple(((int(chunk >= 3), 1),) for chunk in range(8 * depth))
-    pipeline = Pipeline(schedule, 8, 32, (), chunks, None)
-    peaks = [stage_peak(pipeline, memory, stage).bytes for stage in range(8)]
-    assert distinct_stages(pipeline) == [0, 3]
-    assert peaks[3] == max(peaks) > peaks[0]
+    pipeline = Step(schedule, 8, 32, (), chunks, None)
+    peaks = [max(m.bytes for m in moments(pipeline, memory, stage)) for stage in range(8)]
+    assert fullest(pipeline, memory).bytes == peaks[3] == max(peaks) > peaks[0]

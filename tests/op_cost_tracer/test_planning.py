@@ -10,15 +10,13 @@ import shlex
 
 import pytest
 from op_cost_tracer import Hardware, fit, trace_model
-from op_cost_tracer._models.api import trace_architecture
 from op_cost_tracer._models.families.registry import read_architecture
-from op_cost_tracer._models.mesh import batch_ways, meshes
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.stages import Stages
-from op_cost_tracer._planning import training_search
+from op_cost_tracer._options.mesh import batch_ways, meshes
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._options.presets import PRESETS
 from op_cost_tracer._planning.frameworks import leading_dense_layers, maxtext_flags, megatron_flags
+from op_cost_tracer._steps.api import pieces_of, report_of
 from op_cost_tracer._util.numbers import divisors
-from op_cost_tracer._util.presets import PRESETS
 
 H100 = Hardware.named("h100-sxm")
 SMALL = PRESETS["llama-3-8b"] | {"num_hidden_layers": 4, "vocab_size": 8192}
@@ -50,17 +48,9 @@ def cluster(gib, node=8, network=50e9):
     ],
     ids=["dense", "experts"],
 )
-def test_the_search_comes_within_2_percent_of_the_best(
-    config, fixed, axes, remats, clusters, monkeypatch
-):
-    arch, batch, known = read_architecture(config, "config"), 4, {}
-    stages = Stages(arch)
-
-    def traced(name, arch, options, _=None):
-        if repr(options) not in known:
-            known[repr(options)] = trace_architecture(name, arch, options, stages)
-        return known[repr(options)]
-
+def test_the_search_comes_within_2_percent_of_the_best(config, fixed, axes, remats, clusters):
+    pieces, batch, reports = pieces_of("config", config, Options()), 4, []
+    arch = pieces.arch
     for mesh in meshes(4, axes):
         pipelined = "pp" in mesh
         for count, remat, over, schedule, depth in itertools.product(
@@ -83,13 +73,9 @@ def test_the_search_comes_within_2_percent_of_the_best(
                 interleave=depth,
             )
             with contextlib.suppress(ValueError):  # such as more stages than layers
-                traced("config", arch, options)
-    reports = list(known.values())
+                reports.append(report_of("config", pieces, options))
     assert len(reports) > 50
 
-    # A trace does not depend on the hardware, so the searches may use those made above.
-    monkeypatch.setattr(training_search, "Stages", lambda _: stages)
-    monkeypatch.setattr(training_search, "trace_architecture", traced)
     for hardware in clusters:
         best = min(e.seconds for report in reports if (e := report.predict(hardware)).fits)
         found = fit(config, hardware, 4, batch=batch, **fixed).plans[0]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from op_cost_tracer import trace_model
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.presets import PRESETS
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "configs"
 GB, GIB = 1e9, 2**30

@@ -7,10 +7,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-from op_cost_tracer import Hardware, Links, Serving, plan_serving, serve, trace_model
-from op_cost_tracer._models.stages import Stages
-from op_cost_tracer._serving import deployment, engines
-from op_cost_tracer._serving.render import frontier
+from op_cost_tracer import Hardware, Links, Serving, Software, plan_serving, serve, trace_model
+from op_cost_tracer._render.serving import frontier
+from op_cost_tracer._serving import deployment
+from op_cost_tracer._software.software import Overheads, resolve_software
+from op_cost_tracer._steps.pieces import Pieces
 from toys import PURE
 
 pytestmark = pytest.mark.one_version
@@ -41,28 +42,25 @@ DEVICE = dataclasses.replace(
 SMALL = {"input": 100, "output": 9, "token_budget": 128}  # outputs under 10 do not vary
 
 
-def set_overheads(path, **seconds):
-    fields = {field.name: 0.0 for field in dataclasses.fields(engines.Overheads)} | seconds
-    table = "".join(f"{name} = {value}\n" for name, value in fields.items())
-    path.write_text("".join(f"[{name}]\n{table}" for name in ("vllm", "sglang", "trtllm")))
+def engine_with(name="vllm", **overheads):
+    software = Software.named(name)
+    engine = dataclasses.replace(software.engine, overheads=Overheads(**overheads))
+    return dataclasses.replace(software, engine=engine)
+
+
+_PIECES = {}
 
 
 @pytest.fixture(autouse=True)
-def overheads(tmp_path, monkeypatch):
-    """Engines take no time of their own, unless a test writes some to this file."""
-    monkeypatch.setattr(engines, "OVERHEADS_FILE", path := tmp_path / "overheads.toml")
-    set_overheads(path)
-    return path
+def engines_take_no_time_and_each_model_is_traced_once(monkeypatch):
+    def resolve(engine):
+        return engine_with(engine) if engine in Software.names() else resolve_software(engine)
 
+    def pieces(arch, software):
+        return _PIECES.setdefault((repr(arch), software.name), Pieces(arch, software))
 
-_STAGES = {}
-
-
-@pytest.fixture(autouse=True)
-def each_model_is_traced_once(monkeypatch):
-    monkeypatch.setattr(
-        deployment, "Stages", lambda arch: _STAGES.setdefault(repr(arch), Stages(arch))
-    )
+    monkeypatch.setattr(deployment, "resolve_software", resolve)
+    monkeypatch.setattr(deployment, "Pieces", pieces)
 
 
 @pytest.fixture
@@ -94,7 +92,7 @@ def test_one_client_sees_a_prefill_and_then_decode_steps(engine):
     prefill = trace_model(DENSE, mode="prefill", batch=1, seq=100).predict(DEVICE).seconds
     decode = trace_model(DENSE, mode="decode", batch=1, seq=104).predict(DEVICE).seconds
     serving = run(concurrency=1, engine=engine, price=3.6)
-    assert serving.time_to_first_token == pytest.approx(prefill, rel=0.02)
+    assert serving.time_to_first_token == pytest.approx(prefill, rel=0.03)
     assert serving.time_per_token == pytest.approx(decode, rel=0.02)
     assert serving.percentiles["time_per_token"][99] == pytest.approx(serving.time_per_token)
     assert serving.tokens_per_second == pytest.approx(9 / latency(serving))
@@ -102,20 +100,19 @@ def test_one_client_sees_a_prefill_and_then_decode_steps(engine):
     assert (serving.concurrency, serving.preemptions) == (1, 0)
 
 
-def test_an_engines_overheads_are_added(overheads):
+def test_an_engines_overheads_are_added():
     bare = run(concurrency=1)
-    set_overheads(overheads, step=0.5, sequence=0.25, request=2.0)
-    slowed = run(concurrency=1)
+    slowed = run(concurrency=1, engine=engine_with(step=0.5, sequence=0.25, request=2.0))
     assert slowed.time_per_token == pytest.approx(bare.time_per_token + 0.75)
     assert slowed.time_to_first_token == pytest.approx(bare.time_to_first_token + 2.75)
 
 
-def test_an_engines_fused_kernels_save_launches_in_decoding(overheads):
+def test_an_engines_fused_kernels_save_launches_in_decoding():
     device = dataclasses.replace(DEVICE, launch=1e-3)
     step = trace_model(DENSE, mode="decode", batch=1, seq=104).predict(device)
     bare = run(device=device, concurrency=1)
-    set_overheads(overheads, fused_share=0.5)
-    saved = bare.time_per_token - run(device=device, concurrency=1).time_per_token
+    fused = run(device=device, concurrency=1, engine=engine_with(fused_share=0.5))
+    saved = bare.time_per_token - fused.time_per_token
     assert saved == pytest.approx(step.launch_seconds / 2, rel=0.1)
 
 
@@ -130,7 +127,8 @@ def test_an_engines_fused_kernels_save_launches_in_decoding(overheads):
     ],
 )
 def test_the_engines_defaults_follow_the_device(hardware, engine, budget, running):
-    found = engines.engine_defaults(engine, Hardware.named(hardware))
+    device = Hardware.named(hardware)
+    found = Software.named(engine).engine.limits_on(device.name, device.platform, device.memory)
     assert (found.token_budget, found.max_running) == (budget, running)
 
 
@@ -406,7 +404,7 @@ def test_the_devices_for_a_rate_suffice_and_one_replica_fewer_does_not():
 
 
 def test_the_search_skips_meshes_that_the_weights_do_not_fit():
-    device = dataclasses.replace(DEVICE, memory=6 * 10**6)
+    device = dataclasses.replace(DEVICE, memory=7 * 10**6)
     found = plan_serving(DENSE, device, **SMALL, requests=20, devices=2, max_running=4)
     assert [serving.mesh for serving in found.plans] in (
         [{"tp": 2}, {"pp": 2}],

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from op_cost_tracer._serving import loads
-from op_cost_tracer._serving.engines import Engine, Overheads
-from op_cost_tracer._serving.figures import summarise
+from op_cost_tracer._serving.loads import summarise
 from op_cost_tracer._serving.scheduler import Request, Scheduler
+from op_cost_tracer._software.software import BatchLimits, Engine
 
 pytestmark = pytest.mark.one_version
 
@@ -27,14 +27,8 @@ def toy_server(
     cost=one_second, *, budget=1000, running=1000, pool=1e9, ranks=1, prefix=0, block=1, **policy
 ):
     """Its cache is counted in tokens, and the work of all its ranks adds up."""
-    engine = Engine(
-        token_budget=budget,
-        max_running=running,
-        block=block,
-        memory_share=1,
-        overheads=Overheads(0, 0, 0, 0),
-        **policy,
-    )
+    limits = BatchLimits(token_budget=budget, max_running=running)
+    engine = Engine(limits=(limits,), block=block, memory_share=1, **policy)
 
     def step_seconds(batches, drains=False):
         keys = sum(b.keys.get(math.inf, 0) + sum(c[0] for c in b.chunks) for b in batches)

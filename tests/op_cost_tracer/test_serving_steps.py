@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 from op_cost_tracer import Links, trace_model
+from op_cost_tracer._options.serving import ServeOptions
 from op_cost_tracer._serving.deployment import Service
 from op_cost_tracer._serving.piece_time import Batch
 from op_cost_tracer._serving.replica import Replica
@@ -22,8 +23,8 @@ GPU = dataclasses.replace(
 
 
 def replica_of(model, mesh, experts_over=(), **dtypes):
-    service = Service(model, GPU, {"input": 8, "output": 8, **dtypes})
-    return Replica(service.arch, service.options(mesh, experts_over), GPU, service.stages)
+    service = Service(model, GPU, ServeOptions(input=8, output=8, **dtypes))
+    return Replica(service.pieces, service.options(mesh, experts_over), GPU)
 
 
 def seconds(replica, decodes=(), chunks=()):

@@ -4,7 +4,8 @@ import json
 import tomllib
 from pathlib import Path
 
-from op_cost_tracer import Hardware, Report
+import pytest
+from op_cost_tracer import Hardware, Report, Software
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -14,7 +15,8 @@ def holds(whole, part):
     if isinstance(part, dict):
         return all(key in whole and holds(whole[key], item) for key, item in part.items())
     if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
+        is_task = part[:1] in (["kernel"], ["collective"], ["loop"])  # whose fields are a list
+        return (is_task or len(whole) == len(part)) and all(map(holds, whole, part))
     return whole == part
 
 
@@ -25,8 +27,27 @@ def test_a_report_of_version_2_opens_whole(tmp_path):
     assert (report.mesh, report.mode, len(report.doubts)) == ({"tp": 2}, "decode", 1)
     # Two layers hold keys and values for 2 sequences of 16 tokens, 32 wide, split two ways.
     assert report.memory_by_role["cache"] == 2 * 2 * 2 * 16 * 32 * 2 // 2
+    uses = [[buffer.role, buffer.saved, buffer.reader] for buffer in report.at_peak]
+    assert uses == stored.pop("uses")
     report.save(tmp_path / "again.json")
+    for table in (stored, again := json.loads((tmp_path / "again.json").read_text())):
+        table["hardware"].pop("version")
+    assert holds(again, stored)
+
+
+def test_a_report_of_version_3_opens_whole(tmp_path):
+    report = Report.load(SAMPLES / "report-v3.json")
+    assert (report.mesh, report.software.name) == ({"pp": 2}, "megatron")
+    report.save(tmp_path / "again.json")
+    stored = json.loads((SAMPLES / "report-v3.json").read_text())
     assert holds(json.loads((tmp_path / "again.json").read_text()), stored)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Hardware, "hardware-v3"), (Software, "software-v1")])
+def test_a_file_of_the_newest_version_opens_whole(kind, name, tmp_path):
+    kind.load(SAMPLES / f"{name}.toml").save(tmp_path / "again.toml")
+    stored = tomllib.loads((SAMPLES / f"{name}.toml").read_text())
+    assert holds(tomllib.loads((tmp_path / "again.toml").read_text()), stored)
 
 
 def test_a_profile_of_version_2_opens_whole(tmp_path):

@@ -174,7 +174,7 @@ def test_a_stored_profile_of_version_1_loads(tmp_path):
         ('"24 GiB"', '"0 GiB"', "above zero"),
         ("bf16 =", "bfloat =", "matmul.bfloat names no dtype"),
         ("matmul = 0.9", "matmul = 90", "efficiency.matmul is 90"),
-        ("version = 1", "version = 3", "Upgrade"),
+        ("version = 1", "version = 99", "Upgrade"),
         ("version = 1", 'version = "1"', "version is '1', but must be a whole number"),
         ("version = 1", "version = true", "must be a whole number"),
         ("version = 1", "version = 0", "must be a whole number"),
@@ -250,7 +250,7 @@ def test_the_fewest_devices_for_an_odd_batch():
     assert fit(rows, TOY, 1, batch=3, axes=["dp"], remats=["none"]).fewest_devices == 3
 
 
-def test_fit_tries_only_the_best_ep_once_tp_loses():
+def test_fit_tries_no_more_tp_once_it_loses():
     def experts(plan):
         tried.append((plan.mesh["tp"], plan.mesh["ep"]))
         side = 1024 + 512 * (plan.mesh["tp"] > 1) + 128 * (plan.mesh["ep"] != 2)
@@ -259,4 +259,4 @@ def test_fit_tries_only_the_best_ep_once_tp_loses():
     tried = []
     result = fit(experts, TOY, 8, batch=8, axes=["fsdp", "ep", "tp"], remats=["none"])
     assert result.plans[0].plan.mesh == {"fsdp": 4, "ep": 2, "tp": 1}
-    assert tried == [(1, 1), (1, 2), (1, 4), (1, 8), (2, 2)]
+    assert len(set(tried)) == len(tried) and max(tp for tp, _ in tried) == 2

@@ -439,7 +439,7 @@ def test_a_module_with_a_forward_of_its_own_can_be_copied_in_a_trace():
     ],
 )
 def test_skipped_work_is_found_under_each_familys_keys(config, doubts):
-    from op_cost_tracer._models.fallback.skipped_work import skipped_work
+    from op_cost_tracer._steps.fallback.skipped_work import skipped_work
 
     report = trace(torch.neg)(torch.ones(1))
     assert len(list(skipped_work(config, report, "forward", 512))) == doubts

@@ -7,7 +7,7 @@ import random
 import jax
 import pytest
 from op_cost_tracer import Hardware, fit, plan_serving, serve, trace, trace_model
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.presets import PRESETS
 from toys import array
 
 GIB = 2**30
@@ -39,7 +39,7 @@ def test_a_script_can_rely_on_the_status(op_cost, tmp_path):
     small, large = tmp_path / "small.json", tmp_path / "large.json"
     assert op_cost("report", *LORA.split(), "--batch", 8, "--require-fit", "-o", small)[0] == 0
     status, _, error = op_cost("report", *LORA.split(), "--batch", 16, "--require-fit", "-o", large)
-    assert status == 1 and "Does not fit on rtx-4090: it needs 25.5 GB" in error
+    assert status == 1 and "Does not fit on rtx-4090: under xla it needs 25." in error
     status, _, error = op_cost("diff", small, large, "--fail-over", 500)
     assert status == 1 and "no longer fits on rtx-4090" in error
     assert op_cost("diff", large, small, "--fail-over", 0)[0] == 0

@@ -18,12 +18,12 @@ from op_cost.runs import RUNS
 from op_cost.serving_bench import serving, serving_speed, throughput
 from op_cost.torch_speed import torch_speed
 from op_cost.validation import layouts, published
+from op_cost.whole_step import build_step
 from op_cost_tracer import Hardware, compiled_memory, trace, trace_model
 from op_cost_tracer._models.families.registry import read_architecture
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.steps import build_step
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._options.presets import PRESETS
 from op_cost_tracer._util.garbage import gc_paused
-from op_cost_tracer._util.presets import PRESETS
 from op_cost_tracer._util.units import format_mesh
 
 

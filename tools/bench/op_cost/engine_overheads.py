@@ -1,15 +1,15 @@
 """The overheads of serving engines, fitted to measured latencies and tested on models left out."""
 
-import tomllib
 from dataclasses import astuple
 
 import numpy as np
-from op_cost_tracer._serving.engines import OVERHEADS_FILE, Overheads
-from op_cost_tracer._util.choices import ENGINES
+from op_cost_tracer import Software
+from op_cost_tracer._software.software import Overheads
 from scipy.optimize import least_squares
 
 from .serving_runs import latencies
 
+ENGINES = ("vllm", "sglang", "trtllm")
 _START = np.array([3e-4, 5e-6, 0.03, 3e-5, 0.2])  # the fields of `Overheads`
 _MOST = np.array([1, 1, 10, 1, 0.8])  # no engine can fuse every kernel
 # Times to the first token scatter about three times as much as those between tokens.
@@ -19,7 +19,9 @@ _SCALES = np.array([0.3, 0.1])
 def overheads_of(logs: np.ndarray) -> dict[str, Overheads]:
     """`logs` has a row for each engine, of the logarithms of factors on the starting values."""
     return {
-        name: Overheads(*(_START * np.exp(row)).tolist())
+        name: Overheads(
+            **dict(zip(vars(Overheads()), (_START * np.exp(row)).tolist(), strict=True))
+        )
         for name, row in zip(ENGINES, logs, strict=True)
     }
 
@@ -38,8 +40,8 @@ class EngineFitter:
     def __init__(self, rows) -> None:
         self._models = np.array([row["model"] for row in rows])
         self._engines = np.array([ENGINES.index(row["engine"]) for row in rows])
-        stored = tomllib.loads(OVERHEADS_FILE.read_text(encoding="utf-8"))
-        self._centre = np.log([astuple(Overheads(**stored[name])) for name in ENGINES] / _START)
+        stored = [astuple(Software.named(name).engine.overheads) for name in ENGINES]
+        self._centre = np.log(stored / _START)
         self._ratios = np.exp(log_errors(rows, self._centre))
         moved = (
             log_errors(rows, self._centre + np.log(1.5) * step) for step in np.eye(len(_START))

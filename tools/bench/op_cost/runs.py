@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from op_cost_tracer import Hardware, Report
-from op_cost_tracer._cli.parser import mesh
-from op_cost_tracer._models.api import trace_architecture
-from op_cost_tracer._models.families.registry import read_architecture
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.stages import Stages
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.kinds import parse_mesh
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._options.presets import PRESETS
+from op_cost_tracer._steps.api import pieces_of, report_of
 
 SOURCES = {
     "dgxc": "NVIDIA/dgxc-benchmarking at 1b9bb6b3cf and 6be5ea0e19, each model's README",
@@ -88,7 +86,7 @@ _VARIANTS = {"h100-96gb": ("h100-sxm", 96 * 2**30, 2.4e12, (500 / 700) ** (1 / 3
 _OPTIONS = {
     **dict.fromkeys(("batch", "seq", "accumulate", "interleave", "zero"), int),
     **dict.fromkeys(("mode", "dtype", "weight_dtype", "cache_dtype", "remat", "experts_over"), str),
-    "mesh": mesh,
+    "mesh": parse_mesh,
     "tp_overlap": bool,
 }
 
@@ -117,7 +115,7 @@ class Run:
 
     @property
     def has_experts(self) -> bool:
-        return _stages(self.model, self.layers)[0].has_experts
+        return _pieces(self.model, self.layers).arch.has_experts
 
     def cluster(self, hardware: Hardware) -> Hardware:
         """The profile `hardware`, with what this run's source says of its machines."""
@@ -133,8 +131,8 @@ class Run:
 
     def trace(self) -> Report:
         if (key := repr((self.model, self.layers, self.options))) not in REPORTS:
-            arch, stages = _stages(self.model, self.layers)
-            REPORTS[key] = trace_architecture(self.model, arch, Options(**self.options), stages)
+            pieces = _pieces(self.model, self.layers)
+            REPORTS[key] = report_of(self.model, pieces, Options(**self.options))
         return REPORTS[key]
 
 
@@ -142,11 +140,9 @@ REPORTS: dict[str, Report] = {}
 
 
 @functools.cache
-def _stages(model, layers):
-    arch = read_architecture(
-        MODELS[model] | ({"num_hidden_layers": layers} if layers else {}), model
-    )
-    return arch, Stages(arch)
+def _pieces(model, layers):
+    config = MODELS[model] | ({"num_hidden_layers": layers} if layers else {})
+    return pieces_of(model, config, Options(), resizes=True)
 
 
 def _read(row):

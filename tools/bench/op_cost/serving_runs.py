@@ -12,10 +12,11 @@ import random
 from pathlib import Path
 
 from op_cost_tracer import Hardware
-from op_cost_tracer._cli.parser import mesh
+from op_cost_tracer._options.kinds import parse_mesh
+from op_cost_tracer._options.presets import PRESETS
+from op_cost_tracer._options.serving import ServeOptions
 from op_cost_tracer._serving.deployment import Deployment, Service
 from op_cost_tracer._serving.server import DoesNotFit
-from op_cost_tracer._util.presets import PRESETS
 
 MODELS = PRESETS | {
     "minimax-m2.5": PRESETS["minimax-m2"],
@@ -70,7 +71,7 @@ def sample(each, seed):
     return [row for group in groups for row in choose.sample(group, min(each, len(group)))]
 
 
-_REPLICAS, _STAGES = {}, {}
+_REPLICAS, _PIECES = {}, {}
 
 
 def deployment_of(row, overheads=None):
@@ -78,15 +79,14 @@ def deployment_of(row, overheads=None):
     if row["scheme"]:
         config["quantization_config"] = quantization(row["model"], row["scheme"])
     settings = {"input": int(row["input"]), "output": int(row["output"]), "engine": row["engine"]}
-    service = Service(
-        config, Hardware.named(row["hardware"]), settings | {"cache_dtype": cache_dtype(row)}
-    )
-    service.stages = _STAGES.setdefault((row["model"], row["scheme"]), service.stages)
+    given = ServeOptions(**settings, cache_dtype=cache_dtype(row))
+    service = Service(config, Hardware.named(row["hardware"]), given)
+    service.pieces = _PIECES.setdefault((row["model"], row["scheme"]), service.pieces)
     service.engine = dataclasses.replace(
         service.engine, overheads=overheads or service.engine.overheads
     )
     key = tuple(row.get(name) for name in ("model", "scheme", "hardware", "mesh", "experts_over"))
-    options = service.options(mesh(row["mesh"]), row.get("experts_over"))
+    options = service.options(parse_mesh(row["mesh"]), row.get("experts_over"))
     deployment = Deployment(service, options, _REPLICAS.get(key))
     _REPLICAS[key] = deployment.server.replica
     return deployment

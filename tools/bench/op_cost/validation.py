@@ -9,10 +9,8 @@ from pathlib import Path
 
 import numpy as np
 from harness import Row
-from op_cost_tracer._models.api import trace_architecture
-from op_cost_tracer._models.families.registry import read_architecture
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.stages import Stages
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._steps.api import pieces_of, report_of
 
 from .runs import RUNS, sized
 from .step_constants import Fitter, cluster_of, flat_rate_errors
@@ -105,17 +103,16 @@ def _after_one_run(fitter, before):
 
 def layouts():
     """Of the layouts measured for a model and a device count, how good is the one we put first?"""
-    models = {name: read_architecture(config, name) for name, config in _SWEPT.items()}
-    stages = {name: Stages(arch) for name, arch in models.items()}
+    models = {name: pieces_of(name, config, Options()) for name, config in _SWEPT.items()}
     groups = collections.defaultdict(list)
     with Path(__file__).with_name("layouts.csv").open(newline="") as file:
         for row in csv.DictReader(file):
             name, mesh = row["model"], {axis: int(row[axis]) for axis in ("pp", "dp", "tp")}
             counts = {key: int(row[key]) for key in ("accumulate", "zero")}
             options = Options(mode="train", batch=256, seq=4096, mesh=mesh, **counts)
-            if options.stages > len(models[name].layers):
+            if options.stages > len(models[name].arch.layers):
                 continue  # nanotron can leave a stage without a layer
-            report = trace_architecture(name, models[name], options, stages[name])
+            report = report_of(name, models[name], options)
             seconds = report.predict("h100-sxm").seconds
             groups[name, report.devices].append((seconds, float(row["tokens_per_device_second"])))
     shortfalls, at_random = [], []

@@ -14,16 +14,18 @@ if TYPE_CHECKING:
         UnknownOpWarning,
         register_rule,
     )
-    from op_cost_tracer._hardware.profile import Efficiency, Hardware, Links
-    from op_cost_tracer._jax.trace import compiled_memory, trace
-    from op_cost_tracer._models.api import trace_model
+    from op_cost_tracer._hardware.profile import Efficiency, Links
     from op_cost_tracer._planning.fit import fit
     from op_cost_tracer._planning.plans import Candidate, FitResult, Plan
-    from op_cost_tracer._report import Report
+    from op_cost_tracer._public.hardware import Hardware
+    from op_cost_tracer._public.report import Report
+    from op_cost_tracer._public.trace import compiled_memory, trace
     from op_cost_tracer._serving.api import serve
     from op_cost_tracer._serving.plans import ServingPlans
     from op_cost_tracer._serving.result import Serving
     from op_cost_tracer._serving.search import plan_serving
+    from op_cost_tracer._software.software import Software
+    from op_cost_tracer._steps.api import trace_model
     from op_cost_tracer._timing.estimate import Estimate
     from op_cost_tracer._timing.kernels import Times
 
@@ -40,6 +42,7 @@ __all__ = [
     "Collective",
     # Time
     "Hardware",
+    "Software",
     "Links",
     "Efficiency",
     "Estimate",
@@ -63,37 +66,24 @@ __all__ = [
     "UnknownOpWarning",
 ]
 
+# Those that need no JAX come first.
 _MODULES = (
-    "_analysis.rows",
-    "_graph.cost",
-    "_graph.op",
-    "_graph.regions",
-    "_graph.registry",
-    "_hardware.profile",
-    "_jax.trace",
-    "_models.api",
-    "_planning.fit",
-    "_planning.plans",
-    "_report",
-    "_timing.estimate",
-    "_timing.kernels",
-    "_serving.api",
-    "_serving.plans",
-    "_serving.result",
+    *("_analysis.rows", "_graph.cost", "_hardware.profile", "_software.software"),
+    *("_public.hardware", "_timing.kernels", "_timing.estimate", "_public.report"),
+    *("_planning.plans", "_serving.result", "_serving.plans", "_graph.op", "_public.trace"),
+    *("_graph.regions", "_graph.registry", "_steps.api", "_planning.fit", "_serving.api"),
     "_serving.search",
 )
 
 
 def __getattr__(name: str) -> Any:
-    # Names load on first use, so that commands such as `op-cost diff` need not wait for JAX.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for module in _MODULES:
+    # Names load on first use, so that a program that only reads profiles need not wait for JAX.
+    for module in _MODULES if name in __all__ else ():
         found = vars(importlib.import_module(f"{__name__}.{module}"))
-        globals().update(
-            {key: found[key] for key in __all__ if key in found and key not in globals()}
-        )
-    return globals()[name]
+        if name in found:
+            globals()[name] = found[name]
+            return found[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

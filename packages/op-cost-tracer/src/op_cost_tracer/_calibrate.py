@@ -14,8 +14,9 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from op_cost_tracer._hardware.profile import Efficiency, Hardware, Links
-from op_cost_tracer._jax.trace import trace
+from op_cost_tracer._analysis.attribution import analyse
+from op_cost_tracer._hardware.profile import Efficiency, Links, Profile
+from op_cost_tracer._jax.program import plain_program
 from op_cost_tracer._util.progress import progress_bar
 
 _SECONDS = 0.3  # spent on each measurement, in each of the rounds
@@ -26,7 +27,7 @@ _PEAKS = ("float32", "float32_high", "float32_highest", "bfloat16")
 Probe = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
-def calibrate(*, progress: bool) -> Hardware:
+def calibrate(*, progress: bool) -> Profile:
     device = jax.local_devices()[0]
     probes = _probes(small=device.platform == "cpu")
     seconds: dict[str, float] = {}
@@ -39,7 +40,7 @@ def calibrate(*, progress: bool) -> Hardware:
             taken = min(times) if name in ("paging", "memory") else statistics.median(times)
             seconds[name] = min(taken, seconds.get(name, taken))
             tick()
-    costs = {name: trace(fn)(*args).per_device for name, (fn, args) in probes.items()}
+    costs = {name: analyse(plain_program(*probe)).per_device for name, probe in probes.items()}
     launch = seconds["launch"] / costs["launch"].launches
 
     def rate(name: str, metric: str) -> float:
@@ -57,7 +58,7 @@ def calibrate(*, progress: bool) -> Hardware:
     one_pass = max(seconds["memory"] - seconds["paging"], seconds["memory"] / 4) / 8
     bandwidth = round(2 * size / one_pass, -6)
     paging = seconds["paging"] - one_pass
-    return Hardware(
+    return Profile(
         name=f"local-{device.platform}",
         description=f"{device.device_kind}, measured with JAX {jax.__version__}",
         memory=_memory_size(device),

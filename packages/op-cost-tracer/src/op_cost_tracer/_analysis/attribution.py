@@ -14,7 +14,8 @@ from op_cost_tracer._analysis.fusion import FusedGraph, Kernel, fuse, launch_eac
 from op_cost_tracer._analysis.memory import EagerMemoryUsage, MemoryUsage, program_usage
 from op_cost_tracer._analysis.overlap import find_blocking
 from op_cost_tracer._analysis.roles import RoleFinder, bytes_by_role
-from op_cost_tracer._analysis.rows import Collective, KernelRow, OpRow, Task
+from op_cost_tracer._analysis.rows import Collective, KernelRow, OpRow, Routine, Task
+from op_cost_tracer._analysis.step import Step
 from op_cost_tracer._analysis.tasks import TaskList
 from op_cost_tracer._graph.cost import COUNTS, Cost
 from op_cost_tracer._graph.nodes import TOP, Block, Op, executed
@@ -35,7 +36,7 @@ Labels = tuple[str, str, str, str, str]  # layer, op, line, phase and dtype
 def analyse(program: Program) -> StepCosts:
     """Fuse a program into kernels, follow its memory, and collect the rows of its report."""
     if program.lifetimes is None:
-        usage = program_usage(fuse(program.graph), program.donated, program.fragmentation)
+        usage = program_usage(fuse(program.graph), program.donated, program.tuned)
     else:
         usage = EagerMemoryUsage(launch_each(program.graph, program.lifetimes), program.lifetimes)
     rows = _RowCollector(program)
@@ -54,8 +55,7 @@ def analyse(program: Program) -> StepCosts:
         mesh=dict(program.mesh),
         devices=rows.devices,
         peak_memory=usage.peak,
-        at_peak=[buffer for buffer, _ in at_peak],
-        _uses=[use for _, use in at_peak],
+        at_peak=at_peak,
         memory_by_role=bytes_by_role(at_peak),
         active_params=program.params,
         trainable_params=program.params
@@ -65,9 +65,8 @@ def analyse(program: Program) -> StepCosts:
         unknown_ops=list(program.unknown_ops),
         assumptions=assumptions,
         doubts=doubts,
-        _tasks=tasks,
+        _step=Step.of(Routine(tuple(rows.kernels), tuple(rows.collectives), tasks)),
         _ops=rows.op_rows(),
-        _kernels=rows.kernels,
         _useful_flops={key: round(flops) for key, flops in rows.useful_flops.items()},
     )
 
@@ -229,6 +228,7 @@ class _RowCollector:
             live_bytes=here.live_bytes,
             precision=precision,
             path_runs=runs.path,
+            role=main_op.region.role,
         )
         if len(matmuls) > 1:
             return list(map(self._add_kernel, _split_by_precision(row, main_op, matmuls)))
@@ -272,6 +272,7 @@ class _RowCollector:
                 blocking=op in self._blocking,
                 sliced=transfer.sliced,
                 position=len(self.kernels),
+                role=op.region.role,
             )
         )
         return Task("collective", len(self.collectives) - 1)

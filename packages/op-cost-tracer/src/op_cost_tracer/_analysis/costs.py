@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from op_cost_tracer._analysis.pipeline import Pipeline
-from op_cost_tracer._analysis.rows import Buffer, Collective, KernelRow, OpRow, Routine, Task, Use
+from op_cost_tracer._analysis.rows import Buffer, Collective, OpRow
+from op_cost_tracer._analysis.step import Step
 from op_cost_tracer._graph.cost import COUNTS, Cost
 from op_cost_tracer._util.checks import check_choice
-from op_cost_tracer._util.choices import LABELS
+
+LABELS = ("layer", "op", "line", "phase", "dtype")  # the first fields of an `OpRow`
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -37,18 +38,10 @@ class StepCosts:
     trainable_params: int = 0
     memory_by_role: dict[str, int] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-    _uses: list[Use] = field(default_factory=list)  # of each buffer in `at_peak`, if known
-    # With a pipeline, the rows below are those of its busiest stage, and there are no tasks.
-    _pipeline: Pipeline | None = None
-    _tasks: tuple[Task, ...] = ()
+    _step: Step
     _ops: list[OpRow] = field(default_factory=list)
-    _kernels: list[KernelRow] = field(default_factory=list)
     # The matmul FLOPs that count towards MFU, by dtype and over all devices.
     _useful_flops: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def _routine(self) -> Routine:
-        return Routine(self._kernels, self.collectives, self._tasks)
 
     @functools.cached_property
     def per_device(self) -> Cost:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from op_cost_tracer._analysis.fusion import FusedGraph, Kernel
 from op_cost_tracer._analysis.origins import Origins
 from op_cost_tracer._analysis.roles import RoleFinder
-from op_cost_tracer._analysis.rows import Buffer, Use
+from op_cost_tracer._analysis.rows import Buffer
 from op_cost_tracer._graph.nodes import TOP, Block, Op, Value
 from op_cost_tracer._graph.program import Lifetime
 from op_cost_tracer._graph.work import Kind
@@ -26,7 +26,7 @@ class MemoryUsage:
     Args:
         reusable: inputs whose buffers may be freed or overwritten.
         counted_outside: inputs and outputs whose bytes the enclosing graph already counts.
-        fragmentation: whether to allow for gaps between temporaries.
+        tuned: as in `Program`.
         slices: inputs that are one trip's part of a larger array.
     """
 
@@ -37,9 +37,9 @@ class MemoryUsage:
         counted_outside: Collection[Value] = (),
         slices: Collection[Value] = (),
         *,
-        fragmentation: bool,
+        tuned: bool,
     ) -> None:
-        self._fragmentation = _FRAGMENTATION if fragmentation else 0.0
+        self._tuned = tuned
         self.fused = fused
         self.copied: dict[Kernel, int] = {}  # bytes copied so that an update may go in place
         self.inner: dict[Kernel, list[MemoryUsage]] = {}
@@ -57,7 +57,13 @@ class MemoryUsage:
         for index, kernel in enumerate(fused.kernels):
             self._add_kernel(index, kernel)
         self._copy_aliased_outputs(reusable)
-        if counted_outside and not fragmentation:
+        self._phases = {kernel.root.phase for kernel in fused.kernels}
+        if (
+            counted_outside
+            and tuned
+            and "backward" in self._phases
+            and "forward" not in self._phases
+        ):
             self._hold_weights()
 
         self._unwritten, self._gaps = self._find_unwritten(reusable), self._find_gaps()
@@ -69,43 +75,43 @@ class MemoryUsage:
                 self._totals[index] += max(usage.peak for usage in self.inner[kernel])
         self.peak: int = max(self._totals)
 
-    def at_peak(self, role_of: RoleFinder) -> list[tuple[Buffer, Use]]:
-        """The buffers that make up the peak, largest first, each with why it is there."""
+    def at_peak(self, role_of: RoleFinder) -> list[Buffer]:
+        """The buffers that make up the peak, largest first."""
         when = self._totals.index(self.peak)
         for value in self.fused.graph.outputs:
             buffer = self.fused.buffer(value)
             buffer.role = buffer.role or value.role
-        live = [lifetime for lifetime in self._lifetimes if lifetime.first <= when <= lifetime.last]
-        origins = Origins()
-        buffers = [
-            (_describe(lifetime, origins), self._use(lifetime, role_of(lifetime), origins))
-            for lifetime in live
-            if lifetime.bytes
+        live = [
+            lifetime
+            for lifetime in self._lifetimes
+            if lifetime.bytes and lifetime.first <= when <= lifetime.last
         ]
+        origins = Origins()
+        buffers = [self._describe(lifetime, role_of(lifetime), origins) for lifetime in live]
         later = [
             lifetime for lifetime in self._lifetimes if lifetime.returned and lifetime.first > when
         ]
         awaited = role_of(max(later, key=lambda lifetime: lifetime.bytes)) if later else "other"
-        buffers.append(
-            (
-                Buffer("(not yet written)", "output", TOP, (), "", self._unwritten[when]),
-                Use(awaited),
-            )
-        )
-        buffers.append((Buffer("(gaps)", "temporary", TOP, (), "", self._gaps[when]), Use("other")))
+        unwritten = self._unwritten[when]
+        buffers.append(Buffer("(not yet written)", "output", TOP, (), "", unwritten, awaited))
+        buffers.append(Buffer("(gaps)", "temporary", TOP, (), "", self._gaps[when]))
         if when < self._end and (inner := self.inner.get(self.fused.kernels[when])):
             largest = max(inner, key=lambda usage: usage.peak).at_peak(role_of)
-            buffers += [(buffer._replace(kind="temporary"), use) for buffer, use in largest]
-        return sorted(
-            (entry for entry in buffers if entry[0].bytes), key=lambda entry: -entry[0].bytes
-        )
+            buffers += [buffer._replace(kind="temporary") for buffer in largest]
+        return sorted((buffer for buffer in buffers if buffer.bytes), key=lambda b: -b.bytes)
 
-    def _use(self, lifetime: Lifetime, role: str, origins: Origins) -> Use:
-        if lifetime.producer is None or lifetime.returned or lifetime.last >= self._end:
-            return Use(role)
+    def _describe(self, lifetime: Lifetime, role: str, origins: Origins) -> Buffer:
+        value, producer = lifetime.value, lifetime.producer
+        if producer is None:
+            kind = "output" if value.name == "copy" and lifetime.returned else "argument"
+            return Buffer(value.name or "slice", kind, TOP, *value.type, lifetime.bytes, role)
+        kind, maker = "output" if lifetime.returned else "temporary", origins.maker(producer, value)
+        buffer = Buffer(maker.name, kind, maker.layer or TOP, *value.type, lifetime.bytes, role)
+        if lifetime.returned or lifetime.last >= self._end:
+            return buffer
         last = self.fused.kernels[lifetime.last].root
-        saved = lifetime.producer.phase == "forward" and last.phase in ("backward", "recompute")
-        return Use(role, saved, origins.reader(last, lifetime.value).layer or TOP)
+        saved = producer.phase == "forward" and last.phase in ("backward", "recompute")
+        return buffer._replace(saved=saved, reader=origins.reader(last, value).layer or TOP)
 
     def _timeline(self, lifetimes: Iterable[Lifetime], *, count: bool = False) -> list[int]:
         """The bytes in use at each step, or with `count`, the number of buffers."""
@@ -132,7 +138,8 @@ class MemoryUsage:
             if lifetime.producer and lifetime.value.type in types
         )
         reserved = sum(value.bytes for value in self._returned) - sum(v.bytes for v in reusable)
-        if self._counted_outside:  # the enclosing graph reserves a loop's outputs
+        # The enclosing graph reserves a loop's outputs, and a piece's gradients stay in the step.
+        if self._counted_outside or (self._tuned and "backward" in self._phases):
             reserved = 0
         reserved = min(reserved, sum(lifetime.bytes for lifetime in results))
         return [max(0, reserved - size) for size in held]
@@ -147,7 +154,9 @@ class MemoryUsage:
             self._timeline(temporaries), self._timeline(temporaries, count=True), strict=True
         )
         return [
-            int(size * self._fragmentation) if count > _FRAGMENTATION_THRESHOLD else 0
+            int(size * _FRAGMENTATION)
+            if count > _FRAGMENTATION_THRESHOLD and not self._tuned
+            else 0
             for size, count in pairs
         ]
 
@@ -202,9 +211,7 @@ class MemoryUsage:
                 self._owned[value] = lifetime
                 self._lifetimes.append(lifetime)
         if isinstance(root, Block):
-            self.inner[kernel] = [
-                _body_usage(root, body, self._fragmentation > 0) for body in kernel.bodies
-            ]
+            self.inner[kernel] = [_body_usage(root, body, self._tuned) for body in kernel.bodies]
         elif root.region.fused is None:
             for value in map(root.inputs.__getitem__, root.work.relayout):
                 # A loop's slice is a copy already, and can be made in any layout.
@@ -235,10 +242,9 @@ class MemoryUsage:
 
     def _hold_weights(self) -> None:
         """As in FSDP, a layer's gathered weights are all there throughout its backward pass."""
-        if any(kernel.root.phase == "backward" for kernel in self.fused.kernels):
-            for lifetime in self._lifetimes:
-                if lifetime.producer is not None and lifetime.value.role == "weights":
-                    lifetime.first, lifetime.last = 0, self._end
+        for lifetime in self._lifetimes:
+            if lifetime.producer is not None and lifetime.value.role == "weights":
+                lifetime.first, lifetime.last = 0, self._end
 
     def _copy_aliased_outputs(self, reusable: Collection[Value]) -> None:
         """Add a copy for each output that is an argument the caller keeps, or another output."""
@@ -283,9 +289,7 @@ class EagerMemoryUsage(MemoryUsage):
         self.peak = max(self.live)
 
 
-def program_usage(
-    fused: FusedGraph, donated: Collection[Value], fragmentation: bool
-) -> MemoryUsage:
+def program_usage(fused: FusedGraph, donated: Collection[Value], tuned: bool) -> MemoryUsage:
     """The memory of a whole program. As in XLA, a donated buffer needs an output of its size."""
     wanted = Counter(value.bytes for value in fused.graph.outputs)
     reusable = set()
@@ -293,10 +297,10 @@ def program_usage(
         if value in donated and wanted[value.bytes] > 0:
             wanted[value.bytes] -= 1
             reusable.add(value)
-    return MemoryUsage(fused, reusable, fragmentation=fragmentation)
+    return MemoryUsage(fused, reusable, tuned=tuned)
 
 
-def _body_usage(block: Block, body: FusedGraph, fragmentation: bool) -> MemoryUsage:
+def _body_usage(block: Block, body: FusedGraph, tuned: bool) -> MemoryUsage:
     """The memory that a block's body needs beyond its inputs and carries."""
     inputs, outputs = body.graph.inputs, body.graph.outputs
     split = block.consts + block.carries
@@ -307,15 +311,5 @@ def _body_usage(block: Block, body: FusedGraph, fragmentation: bool) -> MemoryUs
         set(inputs[block.consts : split]),
         counted_outside,
         inputs[split:],
-        fragmentation=fragmentation,
+        tuned=tuned,
     )
-
-
-def _describe(lifetime: Lifetime, origins: Origins) -> Buffer:
-    value, producer = lifetime.value, lifetime.producer
-    if producer is None:
-        kind = "output" if value.name == "copy" and lifetime.returned else "argument"
-        return Buffer(value.name or "slice", kind, TOP, *value.type, lifetime.bytes)
-    kind = "output" if lifetime.returned else "temporary"
-    maker = origins.maker(producer, value)
-    return Buffer(maker.name, kind, maker.layer or TOP, *value.type, lifetime.bytes)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from op_cost_tracer._analysis.rows import Buffer, Use
+from op_cost_tracer._analysis.rows import Buffer
 
 if TYPE_CHECKING:  # reading a saved report needs this module, and should not wait for NumPy
     from op_cost_tracer._graph.nodes import Value
@@ -25,10 +25,10 @@ def role_by_name(name: str) -> str:
     return next((role for role, pattern in _NAMED.items() if pattern.search(name)), "")
 
 
-def bytes_by_role(buffers: Iterable[tuple[Buffer, Use]]) -> dict[str, int]:
+def bytes_by_role(buffers: Iterable[Buffer]) -> dict[str, int]:
     sizes = dict.fromkeys(ROLES, 0)
-    for buffer, use in buffers:
-        sizes[use.role] += buffer.bytes
+    for buffer in buffers:
+        sizes[buffer.role] += buffer.bytes
     return sizes
 
 

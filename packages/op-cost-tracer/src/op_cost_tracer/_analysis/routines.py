@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from op_cost_tracer._analysis.rows import Collective, KernelRow, Routine, Task
+from op_cost_tracer._graph.work import KernelRole
 
 
 def rows_of(source: Routine, task: Task) -> Iterator[KernelRow | Collective]:
@@ -20,8 +21,8 @@ def has_matmul(source: Routine, task: Task) -> bool:
     return any(isinstance(row, KernelRow) and row.matmul_flops for row in rows_of(source, task))
 
 
-def select(source: Routine, tasks: Sequence[Task], keep: Callable[[int], bool]) -> Routine:
-    """A routine of the tasks at some positions of a list. They no longer wait for the others."""
+def select(source: Routine, tasks: Sequence[Task], positions: Collection[int]) -> Routine:
+    """A routine of the tasks at some positions of a list. What the others make is now its input."""
     kernels: list[KernelRow] = []
     collectives: list[Collective] = []
 
@@ -34,11 +35,12 @@ def select(source: Routine, tasks: Sequence[Task], keep: Callable[[int], bool]) 
         collectives.append(source.collectives[task.number])
         return task._replace(number=len(collectives) - 1)
 
-    places = {old: new for new, old in enumerate(filter(keep, range(len(tasks))))}
+    places = {old: new for new, old in enumerate(sorted(positions))}
     kept = tuple(
         moved(tasks[old])._replace(
             needs=tuple(places[n] for n in tasks[old].needs if n in places),
             needs_previous=tuple(places[n] for n in tasks[old].needs_previous if n in places),
+            reads_input=tasks[old].reads_input or any(n not in places for n in tasks[old].needs),
         )
         for old in places
     )
@@ -53,9 +55,11 @@ def _followers(tasks: Sequence[Task]) -> list[list[int]]:
     return followers
 
 
-def only_feeding(tasks: Sequence[Task], ends: Collection[int]) -> set[int]:
-    """`ends`, and the tasks whose results go nowhere else."""
-    found, followers = set(ends), _followers(tasks)
+def weight_gradient_tasks(routine: Routine) -> set[int]:
+    """The sums of weights' gradients, and the tasks whose results go nowhere else."""
+    tasks, followers = routine.tasks, _followers(routine.tasks)
+    roles = [next(rows_of(routine, task)).role for task in tasks]
+    found = {index for index, role in enumerate(roles) if role is KernelRole.GRADIENT_SUM}
     carried = {other for task in tasks for other in task.needs_previous}
     for index in reversed(range(len(tasks))):
         if followers[index] and found.issuperset(followers[index]) and index not in carried:
@@ -63,8 +67,8 @@ def only_feeding(tasks: Sequence[Task], ends: Collection[int]) -> set[int]:
     return found
 
 
-def accumulate_in_matmuls(source: Routine, layer: str) -> list[KernelRow]:
-    """The kernels, with each sum in `layer` done by the matmul whose result it adds to a total.
+def accumulate_in_matmuls(source: Routine) -> Routine:
+    """The routine, with each sum of gradients done by the matmul whose result it adds to a total.
 
     Matrix libraries add to their output in place, so the product is never stored by itself.
     """
@@ -74,34 +78,34 @@ def accumulate_in_matmuls(source: Routine, layer: str) -> list[KernelRow]:
         followers = _followers(tasks)
         for index, task in enumerate(tasks):
             visit(task.body)
-            if task.kind != "kernel" or not (row := kernels[task.number]).layer.endswith(layer):
+            if task.kind != "kernel" or kernels[task.number].role is not KernelRole.GRADIENT_SUM:
                 continue
-            products = [
-                tasks[n].number
-                for n in task.needs
-                if tasks[n].kind == "kernel"
-                and followers[n] == [index]
-                and has_matmul(source, tasks[n])
-            ]
-            if len(products) == 1 and row.other_flops and not row.matmul_flops:
+            row = kernels[task.number]
+            parts = [tasks[n] for n in task.needs if followers[n] == [index]]
+            if len(parts) != 1 or parts[0].kind != "kernel" or not has_matmul(source, parts[0]):
+                continue
+            if row.other_flops and not row.matmul_flops:
                 # Each element of the product took two bytes to write, and two to read again.
-                product, extra = kernels[products[0]], max(0, row.bytes_moved - 4 * row.other_flops)
-                kernels[products[0]] = product._replace(bytes_moved=product.bytes_moved + extra)
+                product, extra = (
+                    kernels[parts[0].number],
+                    max(0, row.bytes_moved - 4 * row.other_flops),
+                )
+                kernels[parts[0].number] = product._replace(bytes_moved=product.bytes_moved + extra)
                 kernels[task.number] = row._replace(bytes_moved=0, other_flops=0)
 
     visit(source.tasks)
-    return kernels
+    return source._replace(kernels=tuple(kernels))
 
 
-def overlap_with_matmuls(source: Routine, axes: tuple[str, ...]) -> tuple[Task, ...]:
-    """The tasks, with each gather and scatter over `axes` run beside the matmuls next to it.
+def overlap_with_matmuls(source: Routine, axes: tuple[str, ...]) -> Routine:
+    """The routine, with each gather and scatter over `axes` run beside the matmuls next to it.
 
     A collective matmul works in slices, and sends one while it multiplies another. So the two
     start together, and whatever comes next waits for both.
     """
 
     def rewrite(tasks: Sequence[Task]) -> tuple[Task, ...]:
-        needs = [set(task.needs) for task in tasks]
+        first_needs, needs = ([set(task.needs) for task in tasks] for _ in range(2))
         previous = [set(task.needs_previous) for task in tasks]
         matmuls = [task.kind == "kernel" and has_matmul(source, task) for task in tasks]
         followers = _followers(tasks)
@@ -133,14 +137,15 @@ def overlap_with_matmuls(source: Routine, axes: tuple[str, ...]) -> tuple[Task, 
                 for other in [n for n in needs[index] if matmuls[n]]:
                     wait_as(index, other)
         return tuple(
-            Task(
-                task.kind,
-                task.number,
-                tuple(sorted(now)),
-                tuple(sorted(before)),
-                rewrite(task.body),
+            task._replace(
+                needs=tuple(sorted(now)),
+                needs_previous=tuple(sorted(before)),
+                body=rewrite(task.body),
+                reads_input=task.reads_input or not needs_all.issubset(now),
             )
-            for task, now, before in zip(tasks, needs, previous, strict=True)
+            for task, needs_all, now, before in zip(
+                tasks, first_needs, needs, previous, strict=True
+            )
         )
 
-    return rewrite(source.tasks)
+    return source._replace(tasks=rewrite(source.tasks))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from op_cost_tracer._graph.cost import Cost
+from op_cost_tracer._graph.work import KernelRole
 
 
 class OpRow(NamedTuple):
@@ -37,6 +37,10 @@ class KernelRow(NamedTuple):
     precision: str  # the key of the peak that its matmuls run at
     # How many runs the step waits for. Where devices take turns, this is more than `runs`.
     path_runs: int
+    role: KernelRole | None = None
+
+    def repeated(self, times: int) -> KernelRow:
+        return self._replace(runs=self.runs * times, path_runs=self.path_runs * times)
 
 
 class Task(NamedTuple):
@@ -51,6 +55,7 @@ class Task(NamedTuple):
     needs: tuple[int, ...] = ()
     needs_previous: tuple[int, ...] = ()  # tasks of the loop's previous trip
     body: tuple[Task, ...] = ()
+    reads_input: bool = False  # it needs more from outside its list than weights
 
 
 class Collective(NamedTuple):
@@ -69,6 +74,7 @@ class Collective(NamedTuple):
         sliced: whether it is an all-reduce of which each device keeps only a slice, which
             accelerators run as a reduce-scatter.
         position: how many kernels come before it in the program.
+        role: what it is for in a built-in model, if that matters to how a step is assembled.
     """
 
     op: str
@@ -82,6 +88,11 @@ class Collective(NamedTuple):
     blocking: bool
     sliced: bool
     position: int
+    role: KernelRole | None = None
+
+    def repeated(self, times: int) -> Collective:
+        """The same collective, run this many times as often."""
+        return self._replace(runs=self.runs * times, bytes=self.bytes * times)
 
 
 class Buffer(NamedTuple):
@@ -94,6 +105,9 @@ class Buffer(NamedTuple):
         shape: the shape of the part that one device holds.
         dtype: the dtype's name.
         bytes: its size on one device.
+        role: what it is for, as in `Report.memory_by_role`.
+        saved: whether the forward pass made it for the backward pass to read.
+        reader: the layer that reads it last, if it is a temporary.
     """
 
     name: str
@@ -102,19 +116,14 @@ class Buffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     bytes: int
-
-
-class Use(NamedTuple):
-    """Why a buffer is in memory at the peak."""
-
-    role: str  # one of ROLES
-    saved: bool = False  # the forward pass made it, and the backward pass reads it
-    reader: str = ""  # the layer that reads it last, if it is a temporary
+    role: str = "other"
+    saved: bool = False
+    reader: str = ""
 
 
 class Routine(NamedTuple):
     """Tasks that are scheduled together, with their rows. The rows' figures are for one run."""
 
-    kernels: Sequence[KernelRow] = ()
-    collectives: Sequence[Collective] = ()
+    kernels: tuple[KernelRow, ...] = ()
+    collectives: tuple[Collective, ...] = ()
     tasks: tuple[Task, ...] = ()

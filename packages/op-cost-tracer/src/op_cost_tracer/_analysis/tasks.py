@@ -16,6 +16,7 @@ class TaskList:
         """With `in_order`, as in eager execution, no task starts before the kernel ahead of it."""
         self._fused, self._in_order = fused, in_order
         self._tasks: list[Task] = []
+        self._inputs = {value for value in fused.graph.inputs if not value.role}
         self._writers: dict[Value, tuple[int, ...]] = {}
         self._reads: list[Iterable[Value]] = []
         self._last_kernel: tuple[int, ...] = ()
@@ -30,8 +31,9 @@ class TaskList:
         writers = self._writers
         waited_for = {task for value in reads for task in writers.get(value, ())}
         needs = tuple(sorted(waited_for.union(self._last_kernel)))
+        reads_input = not self._inputs.isdisjoint(reads)
         for task in tasks:
-            self._tasks.append(Task(task.kind, task.number, needs, (), task.body))
+            self._tasks.append(Task(task.kind, task.number, needs, (), task.body, reads_input))
             self._reads.append(reads)
             needs = (len(self._tasks) - 1,)
             if self._in_order and task.kind == "kernel":

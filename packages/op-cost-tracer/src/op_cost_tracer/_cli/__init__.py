@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import warnings
 from collections.abc import Sequence
 
+import click
+
 from op_cost_tracer._cli.interrupt import INTERRUPTED, interruptible
 from op_cost_tracer._cli.output import say
-from op_cost_tracer._cli.parser import make_parser
+from op_cost_tracer._cli.parser import make_command
+from op_cost_tracer._util.text import one_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,12 +40,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    arguments = make_parser().parse_args(argv)
-    arguments.typed = list(sys.argv[1:] if argv is None else argv)
-    command = importlib.import_module(f"{__name__}.commands.{arguments.command}")
+    words = list(sys.argv[1:] if argv is None else argv)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: say("warning", str(message))  # type: ignore[assignment]
-        return command.run(arguments)
+        try:
+            return make_command().main(words, "op-cost", standalone_mode=False, obj=words)
+        except click.UsageError as error:
+            where = error.ctx.command_path if error.ctx else "op-cost"
+            raise ValueError(
+                f"{one_line(error.format_message(), 300)} (see {where} --help)"
+            ) from None
+        except click.Abort:
+            raise KeyboardInterrupt from None
 
 
 def _describe(error: Exception) -> str:

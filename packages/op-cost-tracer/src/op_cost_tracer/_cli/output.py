@@ -7,11 +7,12 @@ import errno
 import io
 import os
 import sys
-from argparse import Namespace
 from collections.abc import Collection
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
+from op_cost_tracer._render import blocks
 from op_cost_tracer._render.flags import quoted
 from op_cost_tracer._util.files import write_text
 from op_cost_tracer._util.text import one_line
@@ -19,30 +20,45 @@ from op_cost_tracer._util.text import one_line
 _ENDINGS = {".json": "json", ".csv": "csv", ".html": "html", ".htm": "html"}
 
 
-def output_format(arguments: Namespace, known: Collection[str]) -> str:
+def output_format(arguments: SimpleNamespace, known: Collection[str]) -> str:
     """The format that is asked for. This also checks the file's folder, before any work is done."""
-    path = Path(arguments.output or "-")
+    path = Path(arguments.file or "-")
     chosen = arguments.format or _ENDINGS.get(path.suffix.lower(), "table")
     if chosen not in known:
         raise ValueError(
             f"op-cost {arguments.command} writes no {chosen}. Give --format {' or '.join(known)}."
         )
-    check_folder(arguments.output)
+    check_folder(arguments.file)
     _refuse_to_replace_an_input(arguments)
     return chosen
 
 
-def _refuse_to_replace_an_input(arguments: Namespace) -> None:
-    if not arguments.output or not os.path.isfile(arguments.output):
+def _refuse_to_replace_an_input(arguments: SimpleNamespace) -> None:
+    if not arguments.file or not os.path.isfile(arguments.file):
         return
-    for path in given(arguments, ("model", "hardware", "old", "new", "log")).values():
-        if os.path.isfile(path) and os.path.samefile(path, arguments.output):
+    for path in given(
+        arguments, ("model", "hardware", "software", "engine", "old", "new", "log")
+    ).values():
+        if os.path.isfile(path) and os.path.samefile(path, arguments.file):
             raise ValueError(f"-o would replace {path}, which is an input. Give another name.")
 
 
-def typed_command(arguments: Namespace) -> list[str]:
-    """The command as it was typed, for a page to show."""
-    return ["op-cost", *map(quoted, arguments.typed)]
+def show(
+    arguments: SimpleNamespace, form: str, result: blocks.Blocks, *, again: bool = False
+) -> None:
+    """Write a result as a table or as a page. With `again`, a page ends with the typed command."""
+    # These are slow to import, and `--help` needs neither.
+    from op_cost_tracer._render.page import page
+    from op_cost_tracer._render.text import text
+
+    path = getattr(arguments, "file", None)
+    if form == "html":
+        words = ["op-cost", *map(quoted, arguments.typed)] if again else []
+        write(path, page(blocks.with_command(result, "To make this page again:", words)))
+    else:
+        write(
+            path, text(result, terminal=not path and sys.stdout is not None and sys.stdout.isatty())
+        )
 
 
 def check_folder(path: str | None) -> None:
@@ -54,12 +70,8 @@ def check_folder(path: str | None) -> None:
         raise FileNotFoundError(errno.ENOENT, "No such file or folder to write it in", path)
 
 
-def given(arguments: Namespace, names: Collection[str]) -> dict[str, Any]:
+def given(arguments: SimpleNamespace, names: Collection[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
-
-
-def to_terminal(arguments: Namespace) -> bool:
-    return not getattr(arguments, "output", None) and sys.stdout is not None and sys.stdout.isatty()
 
 
 def write(path: str | None, text: str) -> None:

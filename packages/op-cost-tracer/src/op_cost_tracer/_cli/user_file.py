@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from op_cost_tracer._jax.trace import trace
-from op_cost_tracer._report import Report
+from op_cost_tracer._public.report import Report
+from op_cost_tracer._public.trace import trace
 from op_cost_tracer._util.checks import suggest
 
 _MODULE = "_op_cost_user_file"

@@ -71,8 +71,23 @@ def _tasks_of_version_1(data: Json) -> list[Any]:
     return tasks
 
 
+def _from_version_2(data: Json) -> Json:
+    """Version 3 names its software and its reserve, and keeps each buffer's use in the buffer."""
+    buffers = data["at_peak"]
+    uses = data.get("uses") or [("other", False, "")] * len(buffers)
+    if len(uses) != len(buffers):
+        raise ValueError("uses and at_peak differ in length")
+    at_peak = [
+        buffer | dict(zip(("role", "saved", "reader"), use, strict=True))
+        for buffer, use in zip(buffers, uses, strict=True)
+    ]
+    estimate = data.get("estimate") and {"reserved_bytes": 0} | data["estimate"]
+    software = {"name": "xla", "base": "xla"}
+    return data | {"at_peak": at_peak, "estimate": estimate, "software": software}
+
+
 # The entry for version n turns a file of that version into one of version n + 1.
-_MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_version_1}
+_MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_version_1, 2: _from_version_2}
 
 
 def migrate(data: Json) -> Json:

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from op_cost_tracer._analysis.pipeline import Piece, Pipeline
-from op_cost_tracer._analysis.rows import Buffer, Collective, KernelRow, OpRow, Routine, Task, Use
+from op_cost_tracer._analysis.rows import Buffer, Collective, KernelRow, OpRow, Routine, Task
+from op_cost_tracer._analysis.step import Piece, Step
 from op_cost_tracer._formats.migrations import migrate
 from op_cost_tracer._formats.schema import (
     VERSION,
@@ -24,6 +24,7 @@ from op_cost_tracer._formats.schema import (
 )
 from op_cost_tracer._graph.cost import COUNTS, METRICS, Cost
 from op_cost_tracer._hardware.profile import from_stored, to_stored
+from op_cost_tracer._software.software import software_from_stored, software_to_stored
 from op_cost_tracer._timing.estimate import Estimate, TimedStep
 from op_cost_tracer._timing.kernels import Times
 from op_cost_tracer._util.files import PathLike, read_json, refuse_newer
@@ -59,7 +60,7 @@ def load_report(path: PathLike) -> TimedStep:
             raise ValueError("total is not the sum of its ops")
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
         cause = re.sub(r"Object missing required field `(.*?)`", r"\1 is missing", str(error))
-        cause = cause.replace(f"{path}: ", "in its hardware, ", 1)
+        cause = cause.replace(f"{path}: ", "in its hardware or software, ", 1)
         raise ValueError(
             f"{path} is damaged: {cause.rstrip('.')}. Save the report again."
         ) from None
@@ -88,9 +89,12 @@ def _to_stored(step: TimedStep) -> StoredReport:
         "at_peak": [row._asdict() for row in step.at_peak],
         "collectives": [row._asdict() for row in step.collectives],
         "ops": [row._asdict() for row in step._ops],
-        "kernels": [row._asdict() for row in step._kernels],
+        "kernels": [row._asdict() for row in step._step.rows()[0]],
+        "software": software_to_stored(step.software),
     }
-    if (pipeline := step._pipeline) is not None:
+    pipeline = step._step
+    fields["tasks"] = () if pipeline.send else pipeline.routine.tasks
+    if pipeline.send:
         pieces = [[_write_routine(routine) for routine in piece] for piece in pipeline.pieces]
         fields["pipeline"] = pipeline._asdict() | {
             "pieces": pieces,
@@ -119,13 +123,13 @@ def _read_routine(stored: StoredRoutine | StoredReport) -> Routine:
     )
 
 
-def _read_pipeline(stored: StoredPipeline) -> Pipeline:
+def _read_pipeline(stored: StoredPipeline) -> Step:
     depth, left = divmod(len(stored.chunks), stored.stages)
     known = all(piece < len(stored.pieces) for chunk in stored.chunks for piece, _ in chunk)
     if left or not depth or not known or (depth > 1 and stored.micro_batches % stored.stages):
         raise ValueError("the pipeline's chunks do not agree with its stages and pieces")
     pieces = tuple(Piece(*map(_read_routine, piece)) for piece in stored.pieces)
-    return Pipeline(**_fields(stored, pieces=pieces, send=Collective(**_fields(stored.send))))
+    return Step(**_fields(stored, pieces=pieces, send=Collective(**_fields(stored.send))))
 
 
 def _from_stored(stored: StoredReport, source: str) -> TimedStep:
@@ -133,25 +137,23 @@ def _from_stored(stored: StoredReport, source: str) -> TimedStep:
     if stored.estimate is not None:
         layers = {layer: Times(**_fields(times)) for layer, times in stored.estimate.layers.items()}
         estimate = Estimate(**_fields(stored.estimate, layers=layers))
-    if stored.uses and len(stored.uses) != len(stored.at_peak):
-        raise ValueError("uses and at_peak differ in length")
     if not all(isinstance(stored.settings.get(key, 1), int | float) for key in ("tokens", "price")):
         raise ValueError("settings has tokens or a price that is not a number")
     for result, setting in (("days", "tokens"), ("cost", "price")):
         if getattr(estimate, result, None) and setting not in stored.settings:
             raise ValueError(f"the estimate has {result}, but settings has no {setting}")
-    kernels, collectives, tasks = _read_routine(stored)
+    routine = _read_routine(stored)
     return TimedStep(
         settings=stored.settings,
-        _uses=[Use(**_fields(use)) for use in stored.uses],
-        _pipeline=None if stored.pipeline is None else _read_pipeline(stored.pipeline),
+        software=software_from_stored(stored.software, source),
+        _step=Step.of(routine) if stored.pipeline is None else _read_pipeline(stored.pipeline),
         name=stored.name,
         params=stored.params,
         mesh=stored.mesh,
         devices=stored.devices,
         peak_memory=stored.peak_memory,
         at_peak=[Buffer(**_fields(row)) for row in stored.at_peak],
-        collectives=list(collectives),
+        collectives=list(routine.collectives),
         unknown_ops=stored.unknown_ops,
         assumptions=stored.assumptions,
         doubts=stored.doubts,
@@ -159,12 +161,10 @@ def _from_stored(stored: StoredReport, source: str) -> TimedStep:
         trainable_params=stored.trainable_params,
         memory_by_role=stored.memory_by_role,
         tokens=stored.tokens,
-        _tasks=tasks,
         mode=stored.mode,
         hardware=None if stored.hardware is None else from_stored(stored.hardware, source),
         estimate=estimate,
         _ops=[_read_op(row) for row in stored.ops],
-        _kernels=list(kernels),
         _useful_flops=stored.useful_flops,
     )
 

@@ -12,7 +12,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Struct
 
-VERSION = 2
+from op_cost_tracer._graph.work import KernelRole
+
+VERSION = 3
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
@@ -39,7 +41,7 @@ class StoredOp(Struct, omit_defaults=True):
     total: StoredCost | None = None
 
 
-class StoredKernel(Struct):
+class StoredKernel(Struct, omit_defaults=True):
     name: str
     layer: str
     phase: str
@@ -53,6 +55,7 @@ class StoredKernel(Struct):
     live_bytes: Count
     precision: Annotated[str, msgspec.Meta(pattern=r"^[^*]*(\*[1-9])?$")]
     path_runs: Count
+    role: KernelRole | None = None
 
 
 class StoredTask(Struct, array_like=True):
@@ -61,9 +64,10 @@ class StoredTask(Struct, array_like=True):
     needs: tuple[Count, ...]
     needs_previous: tuple[Count, ...]
     body: tuple[StoredTask, ...]
+    reads_input: bool = False
 
 
-class StoredCollective(Struct):
+class StoredCollective(Struct, omit_defaults=True):
     op: str
     axes: tuple[str, ...]
     layer: str
@@ -75,6 +79,7 @@ class StoredCollective(Struct):
     blocking: bool
     sliced: bool
     position: Count
+    role: KernelRole | None = None
 
 
 class StoredBuffer(Struct):
@@ -84,6 +89,9 @@ class StoredBuffer(Struct):
     shape: tuple[int, ...]
     dtype: str
     bytes: Count
+    role: str
+    saved: bool
+    reader: str
 
 
 class StoredTimes(Struct):
@@ -109,19 +117,13 @@ class StoredEstimate(Struct):
     time_per_token: float | None
     layers: dict[str, StoredTimes]
     assumptions: list[str]
+    reserved_bytes: Count
     bubble_seconds: Seconds
     doubts: list[str]
-    reserved_bytes: Count = 0
     seconds_range: tuple[float, float] | None = None
     days: float | None = None
     device_hours: float | None = None
     cost: float | None = None
-
-
-class StoredUse(Struct, array_like=True):
-    role: str
-    saved: bool
-    reader: str
 
 
 class StoredRoutine(Struct):
@@ -132,7 +134,7 @@ class StoredRoutine(Struct):
 
 class StoredPipeline(Struct):
     schedule: Literal["", "1f1b", "gpipe", "zero-bubble"]
-    stages: Positive
+    stages: Annotated[int, msgspec.Meta(ge=2, le=2**20)]
     micro_batches: Annotated[int, msgspec.Meta(ge=1, le=2**16)]
     pieces: list[tuple[StoredRoutine, StoredRoutine, StoredRoutine, StoredRoutine]]
     chunks: tuple[tuple[tuple[Count, Positive], ...], ...]
@@ -160,11 +162,12 @@ class StoredReport(Struct, kw_only=True, omit_defaults=True):
     tokens: Positive | None = None
     mode: str | None = None
     settings: dict[str, str | bool | Positive | float | list[str] | dict[str, Positive]] = {}
-    hardware: dict[str, Any] | None = None  # a hardware profile, which has its own version
+    # Each of these two is stored as in its own file, with its own version.
+    software: dict[str, Any]
+    hardware: dict[str, Any] | None = None
     estimate: StoredEstimate | None = None
     ops: list[StoredOp]
     kernels: list[StoredKernel]
     tasks: list[StoredTask]
     useful_flops: dict[str, Count]
-    uses: list[StoredUse] = []  # one for each buffer of `at_peak`, or none
     pipeline: StoredPipeline | None = None

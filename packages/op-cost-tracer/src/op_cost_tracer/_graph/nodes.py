@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.tables import Dim, Table
-from op_cost_tracer._graph.work import Work
+from op_cost_tracer._graph.work import KernelRole, Work
 
 TOP = "(top)"  # the layer of ops that belong to none
 
@@ -35,6 +35,7 @@ class RegionContext(NamedTuple):
     density: float = 1.0
     counted: bool = True  # False for work that takes time but is left out of the FLOP counts
     kernel_class: str = ""  # that of the fused kernel, if its region declares one
+    role: KernelRole | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -34,7 +34,9 @@ class Program:
     unknown_ops: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # the assumptions that are mere guesses
-    fragmentation: bool = True  # whether to allow for the gaps in XLA's heap
+    # A built-in model stands for a tuned framework on an accelerator. It has none of the gaps of
+    # XLA's heap on a CPU, and holds a layer's gathered weights throughout its backward pass.
+    tuned: bool = False
     # An eager front end sees each buffer allocated and freed, and gives those times here, counted
     # in ops. Nothing is then fused, and each value is a buffer that several ops may write.
     # For a compiled program this is None, and the analyses work the lifetimes out.

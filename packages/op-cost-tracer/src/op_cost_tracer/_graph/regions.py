@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from op_cost_tracer._graph.work import KERNEL_CLASSES
+from op_cost_tracer._graph.work import KERNEL_CLASSES, KernelRole
 from op_cost_tracer._util.checks import check_choice, check_count
 
 MARKER = "op_cost#"
@@ -31,14 +31,15 @@ class Region(NamedTuple):
     density: float
     counted: bool
     kernel_class: str = ""
+    role: str = ""  # the value of a KernelRole
 
     def encode(self) -> str:
-        return MARKER + ";".join([*(str(+value) for value in self[:5]), self.kernel_class])
+        return MARKER + ";".join([*(str(+value) for value in self[:5]), *self[5:]])
 
     @classmethod
     def decode(cls, scope: str) -> Region:
-        entry, fused, repeat, density, counted, kind = scope.removeprefix(MARKER).split(";")
-        return cls(int(entry), fused == "1", int(repeat), float(density), counted == "1", kind)
+        entry, fused, repeat, density, counted, *names = scope.removeprefix(MARKER).split(";")
+        return cls(int(entry), fused == "1", int(repeat), float(density), counted == "1", *names)
 
 
 # The torch front end has no name stack to read, so it sets this to hear of each region entered.
@@ -99,6 +100,14 @@ def region(
     watch = watcher.get()
     watched = watch(name, marker) if watch else contextlib.nullcontext()
     with jax.named_scope(name), jax.named_scope(marker.encode()), watched:
+        yield
+
+
+@contextlib.contextmanager
+def with_role(role: KernelRole, name: str = "") -> Iterator[None]:
+    """Mark a block's kernels with their role. With a `name`, it is a region too."""
+    marker = Region(next(_entries), False, 1, 1.0, True, "", role.value).encode()
+    with region(name) if name else contextlib.nullcontext(), jax.named_scope(marker):
         yield
 
 

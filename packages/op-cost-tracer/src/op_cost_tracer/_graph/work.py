@@ -13,6 +13,15 @@ KERNEL_CLASSES = ("matmul", "grouped_matmul", "attention", "scan", "elementwise"
 HOST_COPIES = ("to_host", "from_host")
 
 
+class KernelRole(enum.Enum):
+    """What a built-in model says of some of its kernels while it is traced."""
+
+    STATE = "state"  # works on each sequence's own cache or state
+    INDEXER = "indexer"  # scores every key, for sparse attention to choose from
+    EXPERTS = "experts"  # works on rows that come from all the devices that share the experts
+    GRADIENT_SUM = "gradient sum"  # adds a weight's gradient over devices or micro-batches
+
+
 class Kind(enum.Enum):
     """How a compiler may merge an op with its neighbours."""
 

@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
+from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._util.units import format_seconds
 
+P = TypeVar("P", bound=Profile)
+RATES = ("matmul", "attention", "scan", "vector", "memory", "links")  # fields of `Efficiency`
 _LEAST, _MOST = 1e-3, 1e3
+
+
+def slowed(profile: P, by: float) -> P:
+    """A copy on which everything takes `by` times as long, but nothing beats its peak."""
+    shares = {name: min(1.0, getattr(profile.efficiency, name) / by) for name in RATES}
+    links = profile.links and dataclasses.replace(
+        profile.links,
+        latency=profile.links.latency * by,
+        startup=profile.links.startup * by,
+        network_latency=profile.links.network_latency * by,
+    )
+    efficiency = dataclasses.replace(profile.efficiency, **shares)
+    return dataclasses.replace(
+        profile, launch=profile.launch * by, links=links, efficiency=efficiency
+    )
 
 
 def find_slowdown(predict: Callable[[float], float], seconds: float) -> float:

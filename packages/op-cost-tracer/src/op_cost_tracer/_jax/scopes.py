@@ -11,6 +11,7 @@ from typing import Any
 
 from op_cost_tracer._graph.nodes import RegionContext
 from op_cost_tracer._graph.regions import MARKER, Region
+from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._jax import _compat
 from op_cost_tracer._jax._compat import NameStack, Traceback
 
@@ -93,7 +94,8 @@ class ScopeReader:
                 context.counted and region.counted,
                 context.kernel_class or region.kernel_class,
             )
-            context = RegionContext(fused, repeat, density, counted, kind)
+            role = KernelRole(region.role) if region.role else context.role
+            context = RegionContext(fused, repeat, density, counted, kind, role)
             self.repeats |= repeat > 1
         return NameScope(names, phase, context)
 

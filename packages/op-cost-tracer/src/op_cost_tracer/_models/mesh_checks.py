@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 
 from op_cost_tracer._models.architecture import Architecture
-from op_cost_tracer._models.mesh import AXES, ROLES, Role, axes_with, batch_ways, meshes, ways
-from op_cost_tracer._models.options import Options
 from op_cost_tracer._models.parts import Split
+from op_cost_tracer._options.mesh import AXES, ROLES, Role, axes_with, batch_ways, meshes, ways
+from op_cost_tracer._options.model import Options
 from op_cost_tracer._util.numbers import divisors
 from op_cost_tracer._util.units import format_mesh
 

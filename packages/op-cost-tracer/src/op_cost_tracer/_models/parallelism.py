@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from op_cost_tracer._models.mesh import Role, axes_with, ways, without
-from op_cost_tracer._models.options import Options
 from op_cost_tracer._models.weights import Weight
+from op_cost_tracer._options.mesh import Role, axes_with, ways, without
+from op_cost_tracer._options.model import Options
 
 
 class Parallelism:

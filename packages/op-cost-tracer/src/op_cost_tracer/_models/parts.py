@@ -18,11 +18,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from op_cost_tracer._graph.regions import kernel, on_load, region
+from op_cost_tracer._graph.regions import kernel, on_load, region, with_role
+from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._models import kernels, narrow
-from op_cost_tracer._models.options import Options
 from op_cost_tracer._models.parallelism import Parallelism
 from op_cost_tracer._models.weights import ROWS, Params, Scheme, Weights
+from op_cost_tracer._options.model import Options
 from op_cost_tracer._util.dtypes import dtype_bits
 
 
@@ -104,13 +105,13 @@ class LayerCache:
     def keep(self, array: Array, *, as_is: bool = False) -> None:
         """In prefill, hand on the next array of the cache."""
         if self._dtype is not None:
-            with region("cache"):
+            with with_role(KernelRole.STATE, "cache"):
                 self.kept.append(array if as_is else array.astype(self._dtype))
 
     def write(self, number: int, value: Array, position: Array | int = 0) -> None:
         """Overwrite an array from a token's position on. The cache of a window is a ring."""
         stack = self.arrays[number]
-        with region("cache"):
+        with with_role(KernelRole.STATE, "cache"):
             start = (
                 self.index,
                 0,

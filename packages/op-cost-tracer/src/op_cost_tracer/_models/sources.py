@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from op_cost_tracer._options.presets import PRESETS
 from op_cost_tracer._util.checks import suggest
 from op_cost_tracer._util.files import PathLike, read_json
-from op_cost_tracer._util.presets import PRESETS
 
 ModelLike = PathLike | Mapping[str, Any]
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import jax
 
 from op_cost_tracer._models.architecture import Architecture, Layer
-from op_cost_tracer._models.mesh import Role, axes_with, ways
-from op_cost_tracer._models.options import Options
 from op_cost_tracer._models.weights import COLUMNS, ROUTER, ROWS, Scheme, Weight, Weights
+from op_cost_tracer._options.mesh import Role, axes_with, ways
+from op_cost_tracer._options.model import Options
 from op_cost_tracer._util.dtypes import dtype_bits
 
 
@@ -49,20 +49,18 @@ class Storage:
 
     @property
     def weights(self) -> Weights:
-        """The whole model, with each group's layers stacked unless they are unrolled."""
+        """The whole model, with each group's layers stacked."""
         layers = [
-            group.weights
-            if self._options.unroll
-            else jax.tree.map(functools.partial(Weight.stacked, count=group.size), group.weights)
+            jax.tree.map(functools.partial(Weight.stacked, count=group.size), group.weights)
             for group in self.groups
         ]
         return self.outer | {"layers": layers}
 
-    def only(self, outer: Collection[str], group: int | None = None) -> Storage:
-        """Some of the weights outside the layers, and perhaps one layer of a group."""
+    def only(self, outer: Collection[str], group: int | None = None, layers: int = 1) -> Storage:
+        """Some of the weights outside the layers, and perhaps some layers of a group."""
         part = copy.copy(self)
         part.outer = {key: value for key, value in self.outer.items() if key in outer}
-        part.groups = [] if group is None else [self.groups[group]._replace(size=1)]
+        part.groups = [] if group is None else [self.groups[group]._replace(size=layers)]
         return part
 
     def _group_layers(self) -> tuple[list[LayerGroup], list[int]]:
@@ -76,7 +74,7 @@ class Storage:
         keys = []
         for index, layer in enumerate(arch.layers):
             schemes = [self._published_scheme(module, index) for module in modules[layer]]
-            key = index if self._options.unroll else (layer, *schemes)
+            key = (layer, *schemes)
             if key not in groups:
                 groups[key] = LayerGroup(layer, self._prepare(plain[layer], index), 0)
             groups[key] = groups[key]._replace(size=groups[key].size + 1)

@@ -16,11 +16,11 @@ from op_cost_tracer._graph.regions import region
 from op_cost_tracer._models import kernels
 from op_cost_tracer._models.architecture import Architecture
 from op_cost_tracer._models.ffn.experts import routes_own_tokens
-from op_cost_tracer._models.options import Options
 from op_cost_tracer._models.parallelism import Parallelism
 from op_cost_tracer._models.parts import Bound, LayerCache, StepContext
 from op_cost_tracer._models.storage import LayerGroup, Storage
 from op_cost_tracer._models.weights import Params, Weights
+from op_cost_tracer._options.model import Options
 
 Cache = tuple[Array, ...]  # of one group of layers; each array is (layer, batch, ...)
 # Takes a layer's weights, a value carried from layer to layer, and the group's and layer's numbers.
@@ -42,7 +42,7 @@ _POLICIES = {
 
 class Transformer:
     def __init__(self, arch: Architecture, options: Options, storage: Storage) -> None:
-        """`storage` holds the whole model's weights, or those of one piece of a pipeline."""
+        """`storage` holds the whole model's weights, or those of one piece."""
         self.arch, self.options, self.storage = arch, options, storage
         self.seq = options.length(arch.positions)
         self.length = 1 if options.mode == "decode" else self.seq  # of a sequence in this step
@@ -56,23 +56,6 @@ class Transformer:
 
     def _bind(self, params: Params, weights: Weights, *, regather: bool = True) -> Bound:
         return Bound(params, weights, self.options, self.parallelism, self.dtype, regather)
-
-    def hidden(
-        self,
-        params: Params,
-        tokens: Array,
-        caches: Sequence[Any] | None = None,
-        position: Array | int = 0,
-        tap: Tap | None = None,
-    ) -> tuple[Array, list[Any]]:
-        """The final states of `tokens`, which start at `position`, and each group's cache after them.
-
-        In training, `tap` sees the weights of each layer, and `caches` holds what it carries.
-        """
-        x, caches = self.layers(
-            params, self.embed(params, tokens, position), tokens, caches, position, tap
-        )
-        return self.final_norm(params, x), caches
 
     def embed(self, params: Params, tokens: Array, position: Array | int = 0) -> Array:
         with region("embed"):
@@ -92,17 +75,16 @@ class Transformer:
         position: Array | int = 0,
         tap: Tap | None = None,
     ) -> tuple[Array, list[Any]]:
-        """The part of `hidden` between the embedding and the final norm."""
-        with region("embed"):
-            positions = position + self.parallelism.positions(tokens.shape[1])
-            widths = {getattr(part, "rotary_width", 0) for part in self.arch.parts} - {0}
-            rotary = {width: self._rotary(positions, width // 2) for width in sorted(widths)}
+        """The states after the layers, and each group's cache. The tokens start at `position`.
+
+        In training, `tap` sees the weights of each layer, and `caches` holds what it carries.
+        """
         step = StepContext(
             self.options,
             self.parallelism,
             self.dtype,
             position,
-            rotary,
+            self.rotary(tokens, position),
             tokens,
             x,
             params.get("shared", {}),
@@ -112,12 +94,7 @@ class Transformer:
             body = functools.partial(self._trip, step, number, tap)
             state, stack = (x, caches[number] if caches else None), params["layers"][number]
             with region("layers"):
-                if self.options.unroll:
-                    with region(str(number)):
-                        (x, carried), kept = body(state, (stack, 0))
-                    kept = jax.tree.map(lambda array: array[None], kept)
-                else:
-                    (x, carried), kept = lax.scan(body, state, (stack, jnp.arange(group.size)))
+                (x, carried), kept = lax.scan(body, state, (stack, jnp.arange(group.size)))
             results.append(kept if carried is None else carried)
         return x, results
 
@@ -128,6 +105,13 @@ class Transformer:
         with region("head"):
             y = model.project(x, name="embed") if self.arch.tied else model.child("head").project(x)
             return y + params["head"]["bias"].astype(y.dtype) if self.arch.head_bias else y
+
+    def rotary(self, tokens: Array, position: Array | int = 0) -> dict[int, tuple[Array, Array]]:
+        """The cosines and sines that all layers share, by the width that they turn."""
+        with region("embed"):
+            positions = position + self.parallelism.positions(tokens.shape[1])
+            widths = {getattr(part, "rotary_width", 0) for part in self.arch.parts} - {0}
+            return {width: self._rotary(positions, width // 2) for width in sorted(widths)}
 
     def _rotary(self, positions: Array, half: int) -> tuple[Array, Array]:
         angles = positions[:, None, None] * 10000.0 ** (-jnp.arange(half) / half)
@@ -157,11 +141,9 @@ class Transformer:
         (x, carried), (params, index) = state, layer
         run: Any = functools.partial(self._layer, step, self.storage.groups[number])
         if self._checkpointed:
-            run = jax.checkpoint(
-                run, policy=_POLICIES[self.options.remat], prevent_cse=self.options.unroll
-            )
+            run = jax.checkpoint(run, policy=_POLICIES[self.options.remat], prevent_cse=False)
         elif self.options.mode == "train" and self.parallelism.splits_sequence:
-            run = jax.checkpoint(run, policy=self._saves, prevent_cse=self.options.unroll)
+            run = jax.checkpoint(run, policy=self._saves, prevent_cse=False)
         if tap is not None:
             params, carried = tap(params, carried, number, index)
             return (run(params, x, None, index)[0], carried), ()

@@ -2,116 +2,86 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from op_cost_tracer._hardware.profile import Hardware
-from op_cost_tracer._models.api import trace_architecture
-from op_cost_tracer._models.families.registry import UnknownFamily, read_architecture
-from op_cost_tracer._models.mesh import Role, batch_ways, ways, without
-from op_cost_tracer._models.options import Options
+from op_cost_tracer._models.families.registry import UnknownFamily
+from op_cost_tracer._models.mesh_checks import check_mesh
 from op_cost_tracer._models.sources import ModelLike, find_config
-from op_cost_tracer._report import Report
-from op_cost_tracer._timing.reserve import usable_bytes
+from op_cost_tracer._options.mesh import Role, batch_ways, ways
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._public.report import Report
+from op_cost_tracer._render.flags import as_flags
+from op_cost_tracer._steps.api import pieces_of
+from op_cost_tracer._steps.assemble import assemble
+from op_cost_tracer._steps.pieces import Pieces
 from op_cost_tracer._util.dtypes import dtype_bits
+from op_cost_tracer._util.search import Search
 from op_cost_tracer._util.units import format_bytes
 
 Flags = dict[str, Any]
-_MAX_TRACES = 5  # so that a report with advice still takes only seconds
-_FIXED_ROLES = ("weights", "gradients", "optimizer")
-_FIXED_IN_INFERENCE = ("weights", "cache")
+_Changes = tuple[tuple[str, Any], ...]
+_MOST_TRIALS = 6  # so that a report with advice still takes only seconds
+_MORE_DEVICES = "Use more devices: `op-cost fit` finds how many, and how to shard it."
 
 
-def advise(model: ModelLike, flags: Flags, report: Report, hardware: Hardware) -> str:
+def advise(model: ModelLike, report: Report, otherwise: str = _MORE_DEVICES) -> str:
     """A sentence for a report that does not fit. Whatever it advises has been traced, and fits."""
+    assert report.estimate is not None
+    flags = {name: value for name, value in report.settings.items() if name != "model"}
+    options = Options(**flags)
     try:
-        advice = flags_that_fit(model, flags, report, hardware)
+        pieces = pieces_of(*find_config(model), options, resizes=True)
     except UnknownFamily:  # the transformers fallback takes no mesh and few of these flags
         return ""
-    return advice or "Use more devices: `op-cost fit` finds how many, and how to shard it."
+    limit = report.peak_memory + report.estimate.headroom
 
+    def peak_memory(changes: _Changes) -> int | None:
+        with contextlib.suppress(
+            ValueError
+        ):  # such as micro-batches that loss_chunks does not divide
+            changed = Options(**flags | dict(changes))
+            check_mesh(pieces.arch, changed)
+            return assemble(pieces, changed).peak_memory
+        return None
 
-def flags_that_fit(model: ModelLike, flags: Flags, report: Report, hardware: Hardware) -> str:
-    """A sentence that names the cheapest flags with which the step fits, or "" if none was found."""
-    name, config = find_config(model)
-    arch = read_architecture(config, name)
-
-    def trace(changes: Flags) -> Report:
-        return trace_architecture(name, arch, Options(**flags | changes))
-
-    options, limit = Options(**flags), usable_bytes(hardware, report.devices)
-    found = _cheapest(trace, options, report, limit, quantised=arch.quantization is not None)
+    search = Search(peak_memory, lambda peak: peak if peak <= limit else math.inf)
+    found = next(filter(search.passes, _remedies(pieces, options, report, search, limit)), None)
     if found is None and options.mode != "train":
-        found = _smaller_batch(trace, options, report, limit)
+        parts = batch_ways(options.mesh) * options.accumulate
+        weights = report.memory_by_role["weights"]  # all else grows with the batch
+        guess = options.batch // parts * (limit - weights) // max(report.peak_memory - weights, 1)
+        if guess > 0:
+            batches = [(("batch", size * parts),) for size in range(max(1, guess // 2), guess + 1)]
+            found = search.last_passing(batches, len(batches) - 1)
     if found is None:
-        return ""
-    words = (
-        f"--{key.replace('_', '-')}" + ("" if value is True else f" {value}")
-        for key, value in found.changes.items()
-        if flags.get(key) != value
-    )
-    return f"It fits with {' '.join(words)} ({format_bytes(found.peak_memory)})."
+        return otherwise
+    words = as_flags({name: value for name, value in found if flags.get(name) != value})
+    return f"It fits with {' '.join(words)} ({format_bytes(search.cost(found))})."
 
 
-class _Remedy(NamedTuple):
-    changes: Flags
-    peak_memory: int
+def _remedies(
+    pieces: Pieces, options: Options, report: Report, search: Search[_Changes, int], limit: int
+) -> Iterator[_Changes]:
+    """Changes to the model's state in order, each with ever fewer activations.
 
-
-def _cheapest(
-    trace: Callable[[Flags], Report],
-    options: Options,
-    report: Report,
-    limit: float,
-    *,
-    quantised: bool,
-) -> _Remedy | None:
-    """Try changes to the model's state in order, each with ever fewer activations.
-
-    The size of the state can be worked out, so only changes that might be enough are traced.
+    Those that cannot be enough are skipped, going by what the same activations took before.
     """
     training = options.mode == "train"
-    fixed_roles = _FIXED_ROLES if training else _FIXED_IN_INFERENCE
     levels = _fewer_activations(options, report) if training else [{}]
-    states = (
-        _training_states(options, report, quantised)
-        if training
-        else _inference_states(options, report)
-    )
-    trials = [(state | more, size, n) for state, size in states for n, more in enumerate(levels)]
-
-    def beside_state(report: Report) -> int:
-        return report.peak_memory - sum(report.memory_by_role[role] for role in fixed_roles)
-
-    rest = {0: beside_state(report)}  # as last measured at each level of activations
-    traces = 0
-    for number, (changes, size, level) in enumerate(trials, start=1):
+    states = _training_states(options) if training else _inference_states(options, report)
+    trials = [(state | more, level) for state in states for level, more in enumerate(levels)]
+    beside_state = {0: report.memory_by_role["activations"] if training else 0.0}
+    for number, (changes, level) in enumerate(trials, start=1):
+        state = pieces.least_state(Options(**options.chosen() | changes))
         # The last trial saves the most, so it is made even when time has run out.
-        out_of_time = traces >= _MAX_TRACES and number < len(trials)
-        if not changes or out_of_time or size + rest.get(level, 0) > limit:
-            continue
-        traces += 1
-        try:
-            trial = trace(changes)
-        except ValueError:  # such as micro-batches that the user's loss_chunks does not divide
-            continue
-        if trial.peak_memory <= limit:
-            return _Remedy(changes, trial.peak_memory)
-        rest[level] = beside_state(trial)
-    return None
-
-
-def _smaller_batch(
-    trace: Callable[[Flags], Report], options: Options, report: Report, limit: float
-) -> _Remedy | None:
-    """About the largest batch that fits. All memory but the weights grows with the batch."""
-    parts, weights = batch_ways(options.mesh) * options.accumulate, report.memory_by_role["weights"]
-    size = int(options.batch // parts * (limit - weights) / max(report.peak_memory - weights, 1))
-    for batch in (size * parts, size // 2 * parts):
-        if batch > 0 and (peak := trace({"batch": batch}).peak_memory) <= limit:
-            return _Remedy({"batch": batch}, peak)
-    return None
+        out_of_time = len(search.results) >= _MOST_TRIALS and number < len(trials)
+        if changes and not out_of_time and state + beside_state.get(level, 0) <= limit:
+            yield (point := tuple(changes.items()))
+            if training and (peak := search.result(point)):
+                beside_state[level] = 0.9 * (peak - state)  # `state` is only a bound
 
 
 def _fewer_activations(options: Options, report: Report) -> list[Flags]:
@@ -122,61 +92,41 @@ def _fewer_activations(options: Options, report: Report) -> list[Flags]:
         free["schedule"] = "1f1b"
     if per_device > options.accumulate:
         free["accumulate"] = per_device
-    tokens = (
-        (report.tokens or 0) // options.batch // ways(options.mesh, Role.FEATURES | Role.SEQUENCE)
-    )
+    sharing = ways(options.mesh, Role.FEATURES | Role.SEQUENCE)
+    tokens = (report.tokens or 0) // options.batch // sharing
     chunks = {"loss_chunks": 8} if options.loss_chunks == 1 and tokens and tokens % 8 == 0 else {}
     remat = {} if options.remat in ("full", "offload") else {"remat": "full"}
     levels: list[Flags] = [{}, free, free | remat, free | remat | chunks]
     return [level for index, level in enumerate(levels) if level not in levels[:index]]
 
 
-def _training_states(
-    options: Options, report: Report, quantised: bool
-) -> Iterator[tuple[Flags, float]]:
-    """Flags, each with the bytes of state that it leaves. Those that change training least come first."""
-    weights, gradients, optimizer = (report.memory_by_role[role] for role in _FIXED_ROLES)
-    bits = dtype_bits(
-        options.weight_dtype or ("bfloat16" if options.lora or options.zero else "float32")
-    )
-    # The gradients need not be there yet when activations peak, but they all are at the end.
-    gradients = gradients if options.lora or options.zero else max(gradients, weights)
-    yield {}, weights + gradients + optimizer
+def _training_states(options: Options) -> Iterator[Flags]:
+    """Those that change training least come first."""
+    yield {}
     if not options.lora:
-        if (dp := ways(options.mesh, Role.REPLICAS)) > 1 and not options.zero:
-            yield {"zero": 2}, weights / 2 + (weights + gradients + optimizer) / dp
-        narrow = {"weight_dtype": "bf16"} if bits > 16 else {}
-        scale = 16 / bits
-        if narrow:
-            yield narrow, scale * (weights + gradients + optimizer)
+        if ways(options.mesh, Role.REPLICAS) > 1 and not options.zero:
+            yield {"zero": 2}
+        narrow = {}
+        if not options.zero and dtype_bits(options.weight_dtype or "float32") > 16:
+            yield (narrow := {"weight_dtype": "bf16"})
         if options.optimizer == "adamw":
-            yield (
-                narrow | {"optimizer": "adamw-8bit"},
-                scale * (weights + gradients + optimizer / 2),
-            )
+            yield narrow | {"optimizer": "adamw-8bit"}
         if not options.offload_optimizer:
-            yield narrow | {"offload_optimizer": True}, scale * (weights + gradients)
-        # Frozen weights keep a checkpoint's own scheme, which may be as narrow as 4 bits.
-        frozen = 4 if quantised and not options.weight_dtype else 16
-        yield (
-            {"lora": 16} | ({"weight_dtype": "bf16"} if options.weight_dtype else {}),
-            weights * frozen / bits,
-        )
-    if bits > 4:
-        yield {"lora": options.lora or 16, "weight_dtype": "int4"}, weights * 4 / bits
+            yield narrow | {"offload_optimizer": True}
+        yield {"lora": 16} | ({"weight_dtype": "bf16"} if options.weight_dtype else {})
+    if dtype_bits(options.weight_dtype or "bfloat16") > 4:
+        yield {"lora": options.lora or 16, "weight_dtype": "int4"}
 
 
-def _inference_states(options: Options, report: Report) -> Iterator[tuple[Flags, float]]:
-    """Flags, each with the bytes of weights and cache that it leaves, from the mildest on."""
-    weights, cache = (report.memory_by_role[role] for role in _FIXED_IN_INFERENCE)
-    if options.attention != "flash":
-        yield {"attention": "flash"}, weights + cache
-    wide_cache = cache > 0.05 * weights and dtype_bits(options.cache_dtype or options.dtype) > 8
-    flags: Flags = {"cache_dtype": "fp8"} if wide_cache else {}
-    cache //= 1 + wide_cache
-    yield flags, weights + cache
+def _inference_states(options: Options, report: Report) -> Iterator[Flags]:
+    """From the mildest on."""
+    weights, cache = report.memory_by_role["weights"], report.memory_by_role["cache"]
+    flags: Flags = {"attention": "flash"} if options.attention != "flash" else {}
+    yield flags
+    if cache > 0.05 * weights and dtype_bits(options.cache_dtype or options.dtype) > 8:
+        yield (flags := flags | {"cache_dtype": "fp8"})
     # The weights of a quantised checkpoint may be narrow already, which their size shows.
-    held = report.params / math.prod(without(options.mesh, Role.REPLICAS).values())
+    held = report.params / report.devices * ways(options.mesh, Role.REPLICAS)
     for dtype, bits in (("fp8", 8), ("int4", 4)):
         if held * bits / 8 < 0.8 * weights:
-            yield flags | {"weight_dtype": dtype}, held * bits / 8 + cache
+            yield flags | {"weight_dtype": dtype}

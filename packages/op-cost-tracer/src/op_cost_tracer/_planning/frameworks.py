@@ -12,12 +12,15 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from op_cost_tracer._hardware.profile import Hardware
 from op_cost_tracer._models.architecture import Architecture
+from op_cost_tracer._models.families.registry import read_architecture
 from op_cost_tracer._models.ffn.experts import Experts
-from op_cost_tracer._models.mesh import AXES, Role, batch_ways, ways
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.stages import layers_of_chunks
+from op_cost_tracer._models.sources import find_config
+from op_cost_tracer._options.mesh import AXES, Role, batch_ways, ways
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._public.hardware import Hardware
+from op_cost_tracer._public.report import Report
+from op_cost_tracer._steps.assemble import layers_of_chunks
 from op_cost_tracer._util.numbers import divisors
 
 _MAXTEXT_AXES = {
@@ -52,6 +55,20 @@ _MEGATRON_DTYPES = {
 class Translation(NamedTuple):
     flags: list[str]
     gaps: list[str]  # the parts of the plan that these flags do not give
+
+
+def translations(report: Report) -> dict[str, Translation]:
+    """A built-in model's training step, for each framework that runs on its hardware."""
+    if report.mode != "train" or report.hardware is None:
+        return {}
+    settings = dict(report.settings)
+    name, config = find_config(settings.pop("model"))
+    arch, options = read_architecture(config, name), Options(**settings)
+    sizes, dense = (len(arch.layers), options.length(arch.positions)), leading_dense_layers(arch)
+    found = {"MaxText": maxtext_flags(options, *sizes, report.hardware, dense_layers=dense)}
+    if report.hardware.platform != "tpu":
+        found["Megatron-LM"] = megatron_flags(options, *sizes, has_experts=arch.has_experts)
+    return found
 
 
 def _wanted(features: Mapping[str, object]) -> list[str]:

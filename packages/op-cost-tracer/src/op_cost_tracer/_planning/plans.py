@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from op_cost_tracer._report import Report
+from op_cost_tracer._public.hardware import Hardware
+from op_cost_tracer._public.report import Report
 from op_cost_tracer._timing.estimate import Estimate
 
 
@@ -50,6 +51,13 @@ class Candidate:
     report: Report
     estimate: Estimate
 
+    @classmethod
+    def of(cls, plan: Plan, report: Report, hardware: Hardware) -> Candidate:
+        """Time a plan's report on some hardware."""
+        timed = report.on(hardware)
+        assert timed.estimate is not None
+        return cls(plan=plan, report=timed, estimate=timed.estimate)
+
     @property
     def throughput(self) -> float:
         """Tokens a second, or samples where the report knows no tokens."""
@@ -79,13 +87,13 @@ class FitResult:
 Build = Callable[[Plan], Any]
 
 
-class Search(Protocol):
-    """What `fit` needs of a search."""
+class Space(Protocol):
+    """The plans that `fit` may choose from, on any number of devices."""
 
     batch: int | None
 
     def plans(self, devices: int) -> Iterable[Candidate]:
-        """The plans that it finds to fit."""
+        """The plans that a search finds to fit."""
 
     def smallest_plans(self, devices: int) -> Iterable[Candidate]:
         """The plans that are likely to need the least memory, whether they fit or not."""

@@ -1,8 +1,8 @@
 """The search for the fastest way to train a built-in model.
 
-There are far too many plans to trace. `training_space` says which there are, `climb` walks among
-them, and `point_timer` times each from the traces of single layers. The best that they find are
-traced here in full, as `trace_model` does.
+There are far too many plans to time, so it climbs among the points of `training_space`. The trace
+of a layer serves every micro-batch, number of stages and schedule, so only a new sharding or policy
+costs one. Memory is predicted first, so that few traces are spent on plans that cannot fit.
 """
 
 from __future__ import annotations
@@ -10,74 +10,107 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from op_cost_tracer._hardware.profile import Hardware
-from op_cost_tracer._models.api import trace_architecture
-from op_cost_tracer._models.architecture import Architecture
-from op_cost_tracer._models.mesh import AXES
-from op_cost_tracer._models.options import MAX_TOKENS, Options
-from op_cost_tracer._models.stages import Stages
-from op_cost_tracer._planning.climb import Climb
+from op_cost_tracer._options.mesh import AXES
+from op_cost_tracer._options.model import MAX_TOKENS, Options
 from op_cost_tracer._planning.plans import Candidate, Plan
-from op_cost_tracer._planning.point_timer import MOST_POINTS, MemoryFloor, PointTimer
 from op_cost_tracer._planning.training_space import SearchPoint, Sharding, TrainingSpace
+from op_cost_tracer._public.hardware import Hardware
+from op_cost_tracer._steps.api import report_of
+from op_cost_tracer._steps.assemble import assemble
+from op_cost_tracer._steps.pieces import Pieces
+from op_cost_tracer._timing.machine import Machine
+from op_cost_tracer._timing.pipeline import Clock, step_seconds
+from op_cost_tracer._util.search import Search
 
-_MOST_PLANS = 10
-# A pipeline's report is assembled from traces that the climb made, but any other plan needs its
-# own. The second limit holds while no plan has been found to fit.
-_MOST_WHOLE_TRACES, _MOST_FAILED_TRACES = 4, 12
+MOST_LAYOUTS, _MOST_PLANS = 36, 10  # a layout is a sharding with a policy
 # Without a batch, each device gets this many tokens a step, beyond which little is gained.
 _DEVICE_TOKENS, _STEP_TOKENS = 2**16, 2**26
+_FIRST_TOKENS = {False: 2**12, True: 2**14}  # of the micro-batch that a climb starts at, by `fsdp`
+_NEAR = 1.03  # a plan that is this much slower than the best is still worth timing in full
+_PATIENCE = 4  # layouts with no clear gain, after which a climb that is behind the best is given up
+_STALLED = 1.2  # a step that is this much longer than its work has a large bubble
 
 
-class TrainingSearch:
-    """`fixed` holds the options that the user gave. `tick` is called for each layer traced."""
+class Training:
+    """The plans for any number of devices. `fixed` holds the options that the user gave."""
 
     def __init__(
         self,
         name: str,
-        arch: Architecture,
+        pieces: Pieces,
         hardware: Hardware,
         fixed: Mapping[str, Any],
         tick: Callable[[], None],
     ) -> None:
-        self._name, self._arch, self._hardware = name, arch, hardware
-        self._fixed, self._tick = fixed, tick
+        self._name, self._fixed = name, fixed
+        self.pieces, self.hardware, self.tick = pieces, hardware, tick
         self.batch: int | None = fixed.get("batch")
         need_a_mesh = ("mesh", "schedule", "interleave", "accumulate", "experts_over")
         self._base = Options(**{k: value for k, value in fixed.items() if k not in need_a_mesh})
-        self._seq = self._base.length(arch.positions)
-        self._stages = Stages(arch)
-        self._floor = MemoryFloor(arch, self._stages, self._seq)
+        self._seq = self._base.length(pieces.arch.positions)
         self._space = functools.cache(self._make_space)
-        self._candidates: dict[str, Candidate] = {}
-        self._traced = 0  # by the last climb
+        self._layouts = 0  # that the last climb traced
+        self.kept: dict[str, float] = {}  # by policy: the bytes that all layers keep of a sequence
 
     def _make_space(self, devices: int) -> TrainingSpace:
-        base = dataclasses.replace(self._base, batch=self.batch or self._default_batch(devices))
-        node = self._hardware.links.node_size if self._hardware.links else devices
-        return TrainingSpace(self._arch, base, self._fixed, devices, node)
-
-    def _default_batch(self, devices: int) -> int:
-        """A power of two for each device, rounded up to a multiple of any given `accumulate`."""
+        # The default is a power of two for each device, rounded up to suit a given `accumulate`.
         each = max(1, min(_DEVICE_TOKENS, _STEP_TOKENS // devices) // self._seq)
-        each = 2 ** (each.bit_length() - 1)
-        count = self._fixed.get("accumulate", 1)
-        return min(devices * count * -(-each // count), MAX_TOKENS // self._seq, 2**24)
+        each, count = 2 ** (each.bit_length() - 1), self._fixed.get("accumulate", 1)
+        default = min(devices * count * -(-each // count), MAX_TOKENS // self._seq, 2**24)
+        base = dataclasses.replace(self._base, batch=self.batch or default)
+        node = self.hardware.links.node_size if self.hardware.links else devices
+        return TrainingSpace(self.pieces.arch, base, self._fixed, devices, node)
 
     def can_use(self, devices: int) -> bool:
         return any(self._space(devices).shardings())
 
+    def least_memory(self, point: SearchPoint, step: Options) -> float:
+        """A device's memory with no trace, a little too low."""
+        arch = self.pieces.arch
+        # Until a policy has been traced, all that is known is that each layer keeps its input.
+        kept = self.kept.get(point.remat, 2 * self._seq * arch.width * len(arch.layers))
+        # The first stage has a share of the layers, but a micro-batch in flight for each stage.
+        in_flight = min(1, step.accumulate / step.stages)
+        return self.pieces.least_state(step) + kept * in_flight * point.sequences_per_device
+
+    def plans(self, devices: int) -> list[Candidate]:
+        climb = _Climb(self, self._space(devices))
+        timed = sorted(climb.run(), key=lambda entry: entry[0])[:_MOST_PLANS]
+        self._layouts = len(climb.layouts)
+        found = [self._candidate(options) for _, options in timed]
+        return found or [c for c in self.smallest_plans(devices) if c.estimate.fits]
+
+    def smallest_plans(self, devices: int) -> Iterator[Candidate]:
+        """The plan that is predicted to need the least memory with no pipeline, and that with one."""
+        space = self._space(devices)
+        smallest: dict[bool, tuple[float, Options]] = {}
+        for sharding in space.shardings():
+            for point, plan in space.smallest_steps(sharding):
+                # A device also gathers a layer's weights, and holds its share of the logits.
+                need = self.least_memory(point, plan) * (1 + 0.01 / sharding.tp)
+                if need < smallest.get(plan.stages > 1, (math.inf,))[0]:
+                    smallest[plan.stages > 1] = need, plan
+        return (self._candidate(smallest[pipelined][1]) for pipelined in sorted(smallest))
+
+    def _candidate(self, options: Options) -> Candidate:
+        chosen = {field.name: getattr(options, field.name) for field in dataclasses.fields(Plan)}
+        axes = [axis for axis in AXES if axis != "ep" or self.pieces.arch.has_experts]
+        chosen["mesh"] = {axis: options.mesh.get(axis, 1) for axis in axes}
+        return Candidate.of(
+            Plan(**chosen), report_of(self._name, self.pieces, options), self.hardware
+        )
+
     def notes(self, plans: list[Candidate]) -> list[str]:
-        at_limit = self._traced >= MOST_POINTS
+        at_limit = self._layouts >= MOST_LAYOUTS
         ending = "stopped at its limit of" if at_limit else "found no better neighbour after"
         notes = [
-            f"The search climbs from one layout to the next, and {ending} {self._traced} traced "
-            "layers, so it may miss the best plan. Giving some sizes in mesh narrows it. It lists "
-            f"only the fastest that it met: at most {_MOST_PLANS}, and {_MOST_WHOLE_TRACES} with no "
-            "pipeline."
+            f"The search climbs from one layout to the next, and {ending} {self._layouts} of them, "
+            "so it may miss the best plan. Giving some sizes in mesh narrows it. It lists only the "
+            f"fastest that it met: at most {_MOST_PLANS}."
         ]
         if left_out := self._space(plans[0].report.devices).left_out():
             notes.append(f"Not searched, unless you give them: {'; '.join(left_out)}.")
@@ -89,64 +122,142 @@ class TrainingSearch:
             )
         return notes
 
-    def plans(self, devices: int) -> list[Candidate]:
-        space = self._space(devices)
-        timer = PointTimer(space, self._hardware, self._stages, self._floor, self._tick)
-        Climb(space, timer).run()
-        self._traced = timer.traced
-        # A whole trace may need more memory than its layers did, so there are two fallbacks.
-        return (
-            self._that_fit(timer.ranked_plans())
-            or self._that_fit(timer.slower_plans())
-            or [c for c in self.smallest_plans(devices) if c.estimate.fits]
-        )
 
-    def _that_fit(self, plans: list[Options]) -> list[Candidate]:
-        found: list[Candidate] = []
-        whole_traces = 0
-        for options in plans:
-            if options.stages == 1:
-                if whole_traces >= (_MOST_WHOLE_TRACES if found else _MOST_FAILED_TRACES):
-                    continue
-                whole_traces += 1
-            if (candidate := self._candidate(options)).estimate.fits:
-                found.append(candidate)
-            if len(found) == _MOST_PLANS:
+class _Climb:
+    """One search on one number of devices. A point's result is the seconds of its best plan."""
+
+    def __init__(self, training: Training, space: TrainingSpace) -> None:
+        self._training, self._space, self._pieces = training, space, training.pieces
+        self._clock = Clock(Machine(training.hardware, self._pieces.software, space.devices))
+        self._memory = self._clock.machine.usable_bytes
+        self._search: Search[SearchPoint, float] = Search(self._best_at, float)
+        self._plans: list[tuple[float, Options]] = []  # that were timed in full, and fit
+        self._fitting: dict[SearchPoint, list[Options]] = {}  # all that were not seen to overflow
+        self._least_work = math.inf  # the seconds of the best step with no bubble
+        self._last_gain = math.inf, 0  # the seconds that a climb had, and how many layouts then
+        self.layouts: set[tuple[Sharding, str]] = set()
+
+    def run(self) -> list[tuple[float, Options]]:
+        """Climb from two starts, with `fsdp` and without, as few single moves lead between them."""
+        starts = [self._start(with_fsdp) for with_fsdp in (False, True)]
+        for point in sorted(filter(None, starts), key=self._search.cost):
+            self._last_gain = math.inf, 0
+            self._search.climb(point, self._neighbours)
+        return self._plans
+
+    def _start(self, with_fsdp: bool) -> SearchPoint | None:
+        """A point that fits, with as little other parallelism as can be."""
+        space, budget = self._space, len(self.layouts) + MOST_LAYOUTS // 4
+        shardings = [s for s in space.shardings() if (s.fsdp > 1) == with_fsdp]
+        layouts = [(sharding, remat) for sharding in shardings for remat in space.remats]
+        for sharding, remat in sorted(layouts, key=lambda layout: space.overhead(*layout)):
+            size = max(1, _FIRST_TOKENS[with_fsdp] * sharding.cp // space.seq)
+            while point := self._likely_to_fit(sharding, size, [remat]):
+                if self._search.passes(point):
+                    return point
+            if len(self.layouts) >= budget:
                 break
-        return found
+        return None
 
-    def smallest_plans(self, devices: int) -> Iterator[Candidate]:
-        """The plan that is predicted to need the least memory with no pipeline, and that with one."""
-        space = self._space(devices)
-        smallest: dict[bool, tuple[float, Options]] = {}
-        for sharding in space.shardings():
-            for point, plan in _smallest_micro_batches(space, sharding):
-                # A device also gathers a layer's weights, and holds its share of the logits.
-                need = self._floor.predict(point, plan) * (1 + 0.01 / sharding.tp)
-                if need < smallest.get(plan.stages > 1, (math.inf,))[0]:
-                    smallest[plan.stages > 1] = need, plan
-        return (self._candidate(smallest[pipelined][1]) for pipelined in sorted(smallest))
+    def _feasible(self, point: SearchPoint) -> list[Options]:
+        steps = self._space.steps(point)
+        return [step for step in steps if self._training.least_memory(point, step) <= self._memory]
 
-    def _candidate(self, options: Options) -> Candidate:
-        if (key := repr(options)) not in self._candidates:
-            report = trace_architecture(self._name, self._arch, options, self._stages)
-            report = report.on(self._hardware)
-            assert report.estimate is not None
-            chosen = {f.name: getattr(options, f.name) for f in dataclasses.fields(Plan)}
-            axes = [axis for axis in AXES if axis != "ep" or self._arch.has_experts]
-            chosen["mesh"] = {axis: options.mesh.get(axis, 1) for axis in axes}
-            plan = Plan(**chosen)
-            self._candidates[key] = Candidate(plan=plan, report=report, estimate=report.estimate)
-        return self._candidates[key]
+    def _likely_to_fit(
+        self, sharding: Sharding, size: int, remats: Sequence[str]
+    ) -> SearchPoint | None:
+        """The first of some policies that could fit, with the largest micro-batch up to `size`."""
+        sizes = [n for n in reversed(self._space.sizes) if n <= size]
+        if "accumulate" in self._space.fixed:  # the mesh then decides the size
+            sizes = self._space.sizes
+        points = [SearchPoint(sharding, n, remat) for remat in remats for n in sizes]
+        if sharding.fsdp > 1:  # weights are gathered for each micro-batch, so its size matters most
+            points.sort(key=lambda point: -point.size)
+        untried = (p for p in points if p not in self._search.results or self._search.passes(p))
+        return next(filter(self._feasible, untried), None)
 
+    def _neighbours(self, point: SearchPoint) -> Iterator[SearchPoint]:
+        seconds = self._search.cost(point)
+        if _NEAR * seconds < self._last_gain[0]:
+            self._last_gain = seconds, len(self.layouts)
+        for move in self._moves(point):
+            behind = seconds > _NEAR * self._search.ranked()[0]
+            if behind and len(self.layouts) >= self._last_gain[1] + _PATIENCE:
+                return
+            yield move
 
-def _smallest_micro_batches(
-    space: TrainingSpace, sharding: Sharding
-) -> list[tuple[SearchPoint, Options]]:
-    """A sharding's plans with the smallest micro-batch that works, and the most recomputation."""
-    for size in space.sizes:
-        point = SearchPoint(sharding, size, space.remats[-1])
-        plans = (next(space.schedules(step, head=0), None) for step in space.steps(point))
-        if found := [(point, plan) for plan in plans if plan]:
-            return found
-    return []
+    def _moves(self, point: SearchPoint) -> Iterator[SearchPoint]:
+        """The points that are one change away: of the micro-batch, the sharding or the policy."""
+        sharding, size, remat = point
+        space, remats = self._space, self._space.remats
+        # Recomputing everything costs a third, which a change of layout wins back only from stalls.
+        if remat != remats[-1] and self._search.cost(point) <= _STALLED * self._least_work:
+            remats = remats[:-1]
+        at = space.sizes.index(size)
+        wanted = [(sharding, near) for near in space.sizes[max(0, at - 1) : at + 2]]
+        for other in space.neighbours(sharding):
+            # A device keeps about as many tokens as it had.
+            wanted.append((other, max(1, int(point.sequences_per_device * other.tp * other.cp))))
+        yield from filter(None, (self._likely_to_fit(*entry, remats) for entry in wanted))
+
+        # Keeping fewer activations leaves room for fewer stages, or for a larger micro-batch.
+        sizes = space.sizes[at : at + 2]
+        fitting = (self._fitting.get(SearchPoint(sharding, n, remat), ()) for n in sizes)
+        known = {(plan.stages, plan.accumulate) for plans in fitting for plan in plans}
+        for leaner in remats[remats.index(remat) + 1 :]:
+            for move in (SearchPoint(sharding, n, leaner) for n in sizes):
+                if any((s.stages, s.accumulate) not in known for s in self._feasible(move)):
+                    yield move
+
+    def _best_at(self, point: SearchPoint) -> float:
+        """The seconds of the best plan at a point. Far from the best so far, a lower bound."""
+        if (point.sharding, point.remat) not in self.layouts:
+            if len(self.layouts) >= MOST_LAYOUTS:
+                return math.inf
+            self.layouts.add((point.sharding, point.remat))
+            self._training.tick()
+        bounds = sorted(self._lower_bounds(point), key=lambda entry: entry[0])
+        self._fitting[point] = [options for _, options in bounds]
+        best = math.inf
+        for bound, options in bounds:
+            if bound >= best:
+                break
+            # The update needs traces of its own, which are spared if a plan is too slow without it.
+            seconds = self._seconds_if_fits(options, updates=False)
+            if seconds < min([best, *(_NEAR * seconds for seconds, _ in self._plans)]):
+                seconds = self._seconds_if_fits(options, updates=True)
+                if seconds < math.inf:
+                    self._plans.append((seconds, options))
+            if seconds == math.inf:
+                self._fitting[point].remove(options)
+            best = min(best, seconds)
+        return best
+
+    def _lower_bounds(self, point: SearchPoint) -> Iterator[tuple[float, Options]]:
+        """Each plan at a point, with the time to fill its pipeline and run its busiest stage."""
+        for step in self._feasible(point):
+            _, pieces, memory, *_ = assemble(self._pieces, step, updates=False)
+            counts = sum(map(pieces.held_by, range(step.stages)), Counter())
+            kept = sum(
+                counts[piece] * memory[piece].kept.bytes for piece in range(1, len(memory) - 1)
+            )
+            known = self._training.kept.get(point.remat, math.inf)
+            self._training.kept[point.remat] = min(known, kept / point.sequences_per_device)
+            _, *layers, head = (
+                sum(k.matmul_flops for k in p.forward.kernels) for p in pieces.pieces
+            )
+            for options in self._space.schedules(step, head / max(layers)):
+                timed = assemble(self._pieces, options, updates=False).step()
+                durations = self._clock.durations(timed)
+                work = [timed.micro_batches * durations.load(stage) for stage in range(step.stages)]
+                self._least_work = min(self._least_work, sum(work) / len(work))
+                filling = sum(forward for forward, *_ in durations.passes[: step.stages - 1])
+                yield max(work) + filling, options
+
+    def _seconds_if_fits(self, options: Options, *, updates: bool) -> float:
+        assembled = assemble(self._pieces, options, updates=updates)
+        state = 0 if updates else self._pieces.least_state(options)
+        if assembled.peak_memory + state > self._memory:
+            return math.inf
+        step = assembled.step()
+        return step_seconds(step, self._clock.durations(step), most_jobs=0)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from op_cost_tracer._models.architecture import Architecture
-from op_cost_tracer._models.mesh import batch_ways
 from op_cost_tracer._models.mesh_checks import mesh_fault, most_interleave
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._models.stages import layers_of_chunks
+from op_cost_tracer._options.mesh import batch_ways
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._steps.assemble import layers_of_chunks
 from op_cost_tracer._util.numbers import divisors
 
 MOST_MICRO_BATCHES = 2**16
@@ -38,7 +38,7 @@ class Sharding(NamedTuple):
 
 
 class SearchPoint(NamedTuple):
-    """All that the trace of a layer depends on."""
+    """All that a layer's costs depend on."""
 
     sharding: Sharding
     size: int  # sequences in one replica's micro-batch
@@ -186,6 +186,24 @@ class TrainingSpace:
                         ]
                         own = [sharding for sharding in own if self.meshes(sharding)]
                         yield from dict.fromkeys(own[:1] + own[-1:])
+
+    def overhead(self, sharding: Sharding, remat: str) -> float:
+        """A rough guess, in tenths of the step. It only decides where a climb starts."""
+        overhead = 0.6 * math.log2(sharding.tp * sharding.cp**1.1)
+        overhead += 3 * max(0.0, math.log2(sharding.tp / self.node))  # for tp beyond a node
+        if self.arch.has_experts:  # these are best spread over one node
+            spread = sharding.ep * (sharding.tp if sharding.whole_experts else 1)
+            overhead += 0.5 * abs(math.log2(spread / min(self.node, 8)))
+        return overhead + {"dots": 0.3, "full": 3}.get(remat, 0)
+
+    def smallest_steps(self, sharding: Sharding) -> list[tuple[SearchPoint, Options]]:
+        """A sharding's plans with the smallest micro-batch that works, and the most recomputation."""
+        for size in self.sizes:
+            point = SearchPoint(sharding, size, self.remats[-1])
+            plans = (next(self.schedules(step, head=0), None) for step in self.steps(point))
+            if found := [(point, plan) for plan in plans if plan]:
+                return found
+        return []
 
     def neighbours(self, sharding: Sharding) -> list[Sharding]:
         """The shardings that are one change away."""

@@ -1,4 +1,5 @@
-"""The blocks that all pages share, as the data that `assets/blocks.js` draws."""
+"""A result as headings, tables and charts. `text.py` draws them for the terminal, and `page.py` as
+HTML. The terminal gets the summary, the tables of text, the notes and the commands."""
 
 from __future__ import annotations
 
@@ -6,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 Block = dict[str, Any]
+Blocks = Sequence[Block | None]  # the first is a summary
 
 
 class Column(NamedTuple):
@@ -31,15 +33,20 @@ def summary(
     facts: Sequence[tuple[str, str]],
     doubts: Sequence[str],
 ) -> Block:
-    """`tone` is "fits", "fails", "uncertain" or ""."""
+    """`tone` is "fits", "fails" or "". With doubts, it is "uncertain"."""
     return {
         "type": "summary",
         "title": title,
         "verdict": verdict,
-        "tone": tone,
-        "facts": facts,
+        "tone": "uncertain" if doubts else tone,
+        "facts": [(name, value) for name, value in facts if value],
         "doubts": doubts,
     }
+
+
+def uncertain(verdict: str, doubts: Sequence[str]) -> str:
+    """A verdict, after the first of the guesses that it rests on."""
+    return f"Uncertain: {doubts[0]} On that basis: {verdict}" if doubts else verdict
 
 
 def table(
@@ -70,16 +77,18 @@ def text_table(
     headers: Sequence[str],
     rows: Sequence[Sequence[str]],
     *,
-    narrow: Collection[str],
+    narrow: Collection[str] = (),
+    hint: str = "",
+    half: bool = False,
+    caption: bool = False,
 ) -> Block:
-    """A table whose cells are written already, and whose order is fixed."""
+    """A table whose cells are written already. With `caption`, the terminal shows its title too."""
     columns = [
         Column(str(n), text, "cell" if n else "text", not n or text in narrow)
         for n, text in enumerate(headers)
     ]
-    return table(
-        name, title, columns, [{str(n): cell for n, cell in enumerate(row)} for row in rows]
-    )
+    cells = [{str(n): cell for n, cell in enumerate(row)} for row in rows]
+    return table(name, title, columns, cells, hint=hint, half=half) | {"caption": caption}
 
 
 def scatter(
@@ -107,6 +116,13 @@ def scatter(
 def commands(titled: Sequence[tuple[str, Sequence[str]]]) -> Block | None:
     entries = [(title, list(words)) for title, words in titled if words]
     return {"type": "commands", "entries": entries} if entries else None
+
+
+def with_command(blocks: Blocks, title: str, words: Sequence[str]) -> Blocks:
+    """The blocks, with one more command at their end."""
+    entries = [entry for block in blocks if block for entry in block.get("entries", ())]
+    others = [block for block in blocks if block and "entries" not in block]
+    return [*others, commands([*entries, (title, words)])]
 
 
 def notes(sentences: Sequence[str]) -> Block | None:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from op_cost_tracer._graph.cost import Cost
-from op_cost_tracer._hardware.profile import Hardware
+from op_cost_tracer._hardware.profile import built_in, built_in_names
+from op_cost_tracer._options.presets import PRESETS
 from op_cost_tracer._render import blocks
-from op_cost_tracer._render.blocks import Column
+from op_cost_tracer._render.blocks import Blocks
 from op_cost_tracer._render.flags import as_flags
 from op_cost_tracer._render.layer_tree import layer_tree
-from op_cost_tracer._render.page import page
-from op_cost_tracer._render.text import facts, plain, render, table
 from op_cost_tracer._timing.estimate import TimedStep, estimate
-from op_cost_tracer._util.presets import PRESETS
 from op_cost_tracer._util.units import format_bytes, format_count, format_seconds
 
 _MAX_ROWS = 30
@@ -66,9 +64,9 @@ def timed_alike(old: TimedStep, new: TimedStep) -> tuple[TimedStep, TimedStep]:
 
     Each is timed on its own hardware, or else on the other's, or else on an H100.
     """
-    after = new.hardware or old.hardware or Hardware.named("h100-sxm")
+    after = new.hardware or old.hardware or built_in("h100-sxm")
     before = old.hardware or after
-    if before.name == after.name in Hardware.names() and after == Hardware.named(after.name):
+    if before.name == after.name in built_in_names() and after == built_in(after.name):
         before = after
     return (
         dataclasses.replace(old, hardware=before, estimate=estimate(old, before, None)),
@@ -144,90 +142,49 @@ def _sides(old: TimedStep, new: TimedStep) -> list[tuple[str, str]]:
     return [("old", describe(old)), ("new", describe(new)), *doubts]
 
 
-_STEP_HEADERS = ["step", "old", "new", "change"]
-
-
-def _step_rows(old: TimedStep, new: TimedStep) -> list[list[str]]:
+def diff_blocks(old: TimedStep, new: TimedStep, reasons: Sequence[str] = ()) -> Blocks:
+    """The reports come from `timed_alike`. `reasons` says why a budget is not met."""
+    sharded, totals = max(old.devices, new.devices) > 1, changes(old, new)
     whose = {"peak memory": ", one device", "step time": ""}
-    sharded = max(old.devices, new.devices) > 1
-    return [
+    step_rows = [
         [
             c.name + (whose.get(c.name, ", all devices") if sharded else ""),
             c.show(c.old),
             c.show(c.new),
             _signed(c.old, c.new),
         ]
-        for c in changes(old, new)
+        for c in totals
     ]
-
-
-def _scope(old: TimedStep, new: TimedStep) -> str:
-    sharded = " FLOPs and bytes are totals over all devices."
-    return "A layer includes those under it." + sharded * (max(old.devices, new.devices) > 1)
-
-
-def diff_to_text(old: TimedStep, new: TimedStep, *, terminal: bool = False) -> str:
     rows = [
         [layer, *map(format_count, pairs[0]), *(_signed(*pair) for pair in pairs)]
         for layer, pairs in _changed_layers(old, new).items()
     ]
+    hint = "A layer includes those under it." if rows else "No layer changed."
+    if sharded and rows:
+        hint += " FLOPs and bytes are totals over all devices."
     if len(rows) > _MAX_ROWS:
-        rows[_MAX_ROWS:] = [[f"({len(rows) - _MAX_ROWS} more)"]]
-    parts: list[Any] = [
-        facts(_sides(old, new)),
-        table(_STEP_HEADERS, _step_rows(old, new)),
-        table(["layer", "old FLOPs", "new FLOPs", *_METRICS.values()], rows)
-        if rows
-        else plain("No layer changed."),
-        plain(_scope(old, new), "dim"),
+        hint += f" {len(rows) - _MAX_ROWS:,} more are not shown."
+    largest = max(totals, key=lambda change: abs(change.percent))
+    moved = "The step's totals are the same."
+    if largest.percent:
+        moved = f"The largest change is in {largest.name}: {_signed(largest.old, largest.new)}."
+    step_headers = ["step", "old", "new", "change"]
+    headers = ["layer", "old FLOPs", "new FLOPs", *_METRICS.values()]
+    return [
+        blocks.summary(
+            "What changed",
+            " ".join(reasons) or moved,
+            "fails" if reasons else "",
+            _sides(old, new),
+            [],
+        ),
+        blocks.text_table("step", "The whole step", step_headers, step_rows, narrow=step_headers),
+        blocks.text_table(
+            "layers",
+            "Layers, most changed first",
+            headers,
+            rows[:_MAX_ROWS],
+            narrow=("FLOPs", "moved"),
+            hint=hint,
+        ),
     ]
-    return render(parts, terminal=terminal)
-
-
-def diff_to_html(
-    old: TimedStep, new: TimedStep, failures: Sequence[str] = (), words: Sequence[str] = ()
-) -> str:
-    """`failures` says what is over a budget, and `words` are the command that makes this page."""
-    rows = [
-        {"name": layer, "old": pairs[0][0], "new": pairs[0][1]}
-        | {name: b - a for name, (a, b) in zip(_METRICS, pairs, strict=True)}
-        for layer, pairs in _changed_layers(old, new).items()
-    ]
-    columns = [
-        Column("name", "layer"),
-        Column("old", "old FLOPs", "flops", narrow=False),
-        Column("new", "new FLOPs", "flops", narrow=False),
-        Column("flops", "change in FLOPs", "flopsChange"),
-        Column("bytes_moved", "change in bytes moved", "bytesChange"),
-        Column("comm_bytes", "change in bytes sent", "bytesChange", narrow=False),
-    ]
-    largest = max(changes(old, new), key=lambda change: abs(change.percent))
-    moved = (
-        f"The largest change is in {largest.name}: {_signed(largest.old, largest.new)}."
-        if largest.percent
-        else "The step's totals are the same."
-    )
-    title = "What changed"
-    return page(
-        title,
-        [
-            blocks.summary(
-                title,
-                " ".join(failures) or moved,
-                "fails" if failures else "",
-                _sides(old, new),
-                [],
-            ),
-            blocks.text_table(
-                "step", "The whole step", _STEP_HEADERS, _step_rows(old, new), narrow=_STEP_HEADERS
-            ),
-            blocks.table(
-                "layers",
-                "Layers, most changed first",
-                columns,
-                rows,
-                hint=_scope(old, new) if rows else "No layer changed.",
-            ),
-            blocks.commands([("To make this page again:", words)]),
-        ],
-    )

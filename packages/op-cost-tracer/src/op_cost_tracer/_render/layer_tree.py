@@ -72,7 +72,7 @@ def explain_tree(report: TimedStep, root: LayerNode) -> str:
         sentences.append(f"{grouped.path} is the sum of {grouped.repeats:,} numbered layers.")
     if "(top)" in root.children:
         sentences.append("(top) is what lies in no named layer.")
-    if report.estimate is not None and report._pipeline is not None:
+    if report.estimate is not None and report._step.send:
         sentences.append("Times are the busiest stage's, and the row pipeline is its waiting.")
     return " ".join(sentences)
 

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from op_cost_tracer._analysis.rows import Buffer, Use
+from op_cost_tracer._analysis.rows import Buffer
 from op_cost_tracer._render.blocks import Block, Column, table
 from op_cost_tracer._render.layer_tree import grouped_name
 from op_cost_tracer._render.summary import ROLE_NAMES
@@ -42,7 +42,7 @@ def memory_block(report: TimedStep) -> Block:
         "peak": report.peak_memory,
         "capacity": report.estimate and report.peak_memory + report.estimate.headroom,
         "advice": report._advice or _general_advice(report),
-        "curve": [] if report._pipeline else _curve(report),
+        "curve": [] if report._step.send else _curve(report),
     }
 
 
@@ -59,7 +59,7 @@ def _general_advice(report: TimedStep) -> str:
 
 def _curve(report: TimedStep) -> list[tuple[int, str, str]]:
     """At most `_MAX_POINTS` points. Each is the highest of its stretch, so the peak is kept."""
-    rows = report._kernels
+    rows = report._step.routine.kernels
     stride = -(-len(rows) // _MAX_POINTS) or 1
     stretches = (rows[start : start + stride] for start in range(0, len(rows), stride))
     tallest = (max(stretch, key=lambda row: row.live_bytes) for stretch in stretches)
@@ -72,6 +72,8 @@ def _name(buffer: Buffer) -> str:
         return re.sub(r"(/\*)+$", "", path)
     if not buffer.dtype:
         return "gaps between arrays" if buffer.kind == "temporary" else "room for the results"
+    if buffer.layer == "(top)" and buffer.name == "hidden states":
+        return buffer.name
     if buffer.name == "scan":
         return f"the input of each trip of the loop in {_place(buffer.layer)}"
     return f"made by {_place(buffer.layer)}"
@@ -81,26 +83,26 @@ def _place(layer: str) -> str:
     return "the step itself" if layer == "(top)" else grouped_name(layer)
 
 
-def _reason(buffer: Buffer, use: Use) -> str:
-    reader = _place(use.reader)
-    if use.saved:
+def _reason(buffer: Buffer) -> str:
+    reader = _place(buffer.reader)
+    if buffer.saved:
         return f"saved for the backward pass of {reader}"
-    if buffer.kind != "temporary" or use.role == "cache":
-        return _PERSISTENT.get(use.role) or (
+    if buffer.kind != "temporary" or buffer.role == "cache":
+        return _PERSISTENT.get(buffer.role) or (
             "an argument of the step" if buffer.kind == "argument" else "a result of the step"
         )
     if not buffer.dtype:
         return "lost to the allocator"
-    kind = {"weights": "a gathered or cast weight, ", "gradients": "a gradient, "}.get(use.role, "")
+    kind = {"weights": "a gathered or cast weight, ", "gradients": "a gradient, "}.get(
+        buffer.role, ""
+    )
     return kind + (f"in use until {reader} reads it" if reader else "in use at the peak")
 
 
 def buffers_block(report: TimedStep) -> Block:
     groups: dict[tuple[str, str], list[Buffer]] = defaultdict(list)
-    for buffer, use in zip(
-        report.at_peak, report._uses or [Use("other")] * len(report.at_peak), strict=True
-    ):
-        groups[_name(buffer), _reason(buffer, use)].append(buffer)
+    for buffer in report.at_peak:
+        groups[_name(buffer), _reason(buffer)].append(buffer)
     rows: list[dict[str, Any]] = [
         {
             "name": name,

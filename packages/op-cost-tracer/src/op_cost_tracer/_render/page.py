@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import html
 import json
-from collections.abc import Iterable
 from pathlib import Path
 
-from op_cost_tracer._render.blocks import Block
+from op_cost_tracer._render.blocks import Blocks
 from op_cost_tracer._util.text import printable
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -15,7 +14,8 @@ _SCRIPTS = ("base.js", "plots.js", "layers.js", "blocks.js")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 
 
-def page(title: str, blocks: Iterable[Block | None]) -> str:
+def page(blocks: Blocks) -> str:
+    title = blocks[0]["title"] if blocks[0] else ""
     # With no "<" in it, nothing in the data can end its script element.
     data = json.dumps(list(filter(None, blocks)), separators=(",", ":")).replace("<", "\\u003c")
     style, *scripts = (

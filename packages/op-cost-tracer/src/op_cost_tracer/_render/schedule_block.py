@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import NamedTuple
 
-from op_cost_tracer._analysis.pipeline import PASS_NAMES
-from op_cost_tracer._analysis.rows import Collective
 from op_cost_tracer._render.blocks import Block
-from op_cost_tracer._render.chrome_trace import slice_name, track_names
-from op_cost_tracer._timing.estimate import TimedStep
-from op_cost_tracer._timing.pipeline import simulated_count
 from op_cost_tracer._timing.schedule import COMPUTE
-from op_cost_tracer._timing.timeline import Slice, job_name, stage_timeline, timeline
+from op_cost_tracer._timing.timeline import LATER_TRIPS, TRANSFER, Event, Timeline
 
 _MOST_JOBS, _MOST_TRACKS = 4000, 32
 _FINEST = 1 / 400  # of the step; narrower neighbours of one kind are drawn as one
@@ -26,58 +20,48 @@ class Bar(NamedTuple):
     busy: float = 1.0  # the share of its time in which the resource works
 
 
-def schedule_block(report: TimedStep) -> Block | None:
-    if report.hardware is None or not report._kernels:
-        return None
-    tracks: dict[str, list[Bar]] = defaultdict(list)
-    if (pipeline := report._pipeline) is not None:
-        stages = stage_timeline(pipeline, report.hardware, report.devices, _MOST_JOBS)
-        for stage, jobs in list(enumerate(stages))[:: -(-len(stages) // _MOST_TRACKS)]:
-            tracks[f"stage {stage}"] = [
-                Bar(at, length, PASS_NAMES[job[0]], job_name(pipeline, job))
-                for job, at, length in jobs
-            ]
-        hint = "Each bar is a pass over one micro-batch. The gaps are the bubble, in which a stage waits."
-        if (shown := simulated_count(pipeline, _MOST_JOBS)) < pipeline.micro_batches:
-            hint += f" This is a step of {shown:,} micro-batches; the real one repeats the middle, up to {pipeline.micro_batches:,}."
+def schedule_block(timeline: Timeline, micro_batches: int) -> Block | None:
+    events, shown = timeline.tracks(_MOST_JOBS)
+    spans = _spans_of_later_trips(events.get(COMPUTE, []))
+    if COMPUTE in events:
+        hint = "A gap in compute is time spent waiting for a transfer, or lost to one beside it."
     else:
-        slices = timeline(report, report.hardware)
-        names = track_names(piece.track for piece in slices)
-        spans = _spans_of_later_trips(slices)
-        for piece in slices:
-            tracks[names[piece.track]].append(_bar(piece, spans))
-        tracks = {name: tracks[name] for name in names.values() if name in tracks}
-        hint = "A gap in compute is time spent waiting for a transfer."
-        if spans:
-            hint += (
-                " A loop, such as the one over layers, shows its first trips. The rest are one"
-                " bar, whose height is the share of the time that the track is busy."
-            )
+        hint = "Each bar is a pass over one micro-batch. The gaps are the bubble, in which a stage waits."
+    if shown < micro_batches:
+        hint += f" This is a step of {shown:,} micro-batches; the real one repeats the middle, up to {micro_batches:,}."
+    if spans:
+        hint += (
+            " A loop, such as the one over layers, shows its first trips. The rest are one"
+            " bar, whose height is the share of the time that the track is busy."
+        )
+    names = [name for name in events if events[name]][:: -(-len(events) // _MOST_TRACKS)]
+    tracks = {name: [_bar(event, name, spans) for event in events[name]] for name in names}
     end = max((bar.start + bar.seconds for bars in tracks.values() for bar in bars), default=0.0)
     drawn = [(name, _merged(bars, end * _FINEST)) for name, bars in tracks.items()]
     return {"type": "schedule", "hint": hint, "seconds": end, "tracks": drawn} if end else None
 
 
-def _spans_of_later_trips(slices: list[Slice]) -> list[tuple[float, float]]:
+def _spans_of_later_trips(computing: list[Event]) -> list[tuple[float, float]]:
     """For each loop, from the last kernel that is drawn to the loop's end."""
     spans, previous_end = [], 0.0
-    for piece in sorted((s for s in slices if s.track == COMPUTE), key=lambda s: s.start):
-        if piece.row is None and piece.seconds:
-            spans.append((min(previous_end, piece.start), piece.start + piece.seconds))
-        previous_end = piece.start + piece.seconds
+    for event in computing:
+        if event.kind == LATER_TRIPS and event.seconds:
+            spans.append((min(previous_end, event.start), event.start + event.seconds))
+        previous_end = event.start + event.seconds
     return spans
 
 
-def _bar(piece: Slice, spans: list[tuple[float, float]]) -> Bar:
-    kind = "later trips of a loop" if piece.row is None else piece.row.phase
-    if isinstance(piece.row, Collective) or piece.track != COMPUTE:
-        kind = "transfer"
+def _bar(event: Event, track: str, spans: list[tuple[float, float]]) -> Bar:
+    if event.kind != LATER_TRIPS:
+        return Bar(*event[:4])
+    kind = LATER_TRIPS if track == COMPUTE else TRANSFER
     # The later trips' work is spread over all their time. In one lump it would show false gaps.
-    for start, end in spans if piece.row is None else ():
-        if start <= piece.start + piece.seconds / 2 < end:
-            busy = min(1.0, piece.seconds / (end - start))
-            return Bar(start, end - start, kind, slice_name(piece), busy)
-    return Bar(piece.start, piece.seconds, kind, slice_name(piece))
+    for start, end in spans:
+        if start <= event.start + event.seconds / 2 < end:
+            return Bar(
+                start, end - start, kind, event.name, min(1.0, event.seconds / (end - start))
+            )
+    return Bar(event.start, event.seconds, kind, event.name)
 
 
 def _merged(bars: list[Bar], finest: float) -> list[Bar]:

@@ -14,7 +14,7 @@ from op_cost_tracer._util.units import (
 )
 
 ROLE_NAMES = {"cache": "KV cache", "optimizer": "optimiser state"}
-_SHOWN_ELSEWHERE = ("model", "mode", "batch", "seq", "mesh", "tokens", "price")
+_SHOWN_ELSEWHERE = ("model", "mode", "batch", "seq", "mesh", "tokens", "price", "software")
 
 
 def doubts(report: TimedStep) -> list[str]:
@@ -34,17 +34,19 @@ def verdict(report: TimedStep) -> str | None:
     use = f"{memory_need(report.peak_memory, estimate)}, of {format_bytes(hardware.memory)}"
     if estimate.fits:
         opening = f"{warning} On that basis it fits" if warning else "Fits"
-        return f"{opening} on {machines} ({use}), at {format_seconds(estimate.seconds)} a step."
+        return f"{opening} on {machines} ({use}), at {format_seconds(estimate.seconds)} a step under {report.software.name}."
     opening = f"{warning} On that basis it would not fit" if warning else "Does not fit"
-    sentences = [
-        f"{opening} on {machines}: it needs {use}, which is {format_bytes(-estimate.headroom)} too much."
-    ]
-    if report.memory_by_role:
-        role, size = max(report.memory_by_role.items(), key=lambda entry: entry[1])
-        sentences.append(
-            f"The largest part is {ROLE_NAMES.get(role, role)}, at {format_bytes(size)}."
-        )
-    return " ".join([*sentences, report._advice]).strip()
+    return (
+        f"{opening} on {machines}: under {report.software.name} it needs {use}, which is {format_bytes(-estimate.headroom)} too much. "
+        f"{largest_part(report)} {report._advice}"
+    ).strip()
+
+
+def largest_part(report: TimedStep) -> str:
+    role, size = max(
+        report.memory_by_role.items(), key=lambda entry: entry[1], default=("other", 0)
+    )
+    return f"The largest part is {ROLE_NAMES.get(role, role)}, at {format_bytes(size)}."
 
 
 def memory_need(peak: int, estimate: Estimate) -> str:
@@ -57,7 +59,7 @@ def memory_need(peak: int, estimate: Estimate) -> str:
 def headline(report: TimedStep) -> list[tuple[str, str]]:
     total, device = report.total, report.per_device
     each = " a device" if report.devices > 1 else ""
-    busiest = " on the busiest device" if each and report._pipeline else each
+    busiest = " on the busiest device" if each and report._step.send else each
     in_all = " over all devices" if each else ""
     roles = report.memory_by_role.items()
     split = ", ".join(
@@ -105,12 +107,12 @@ def headline(report: TimedStep) -> list[tuple[str, str]]:
                 format_seconds(estimate.seconds) + (f" ({', '.join(shares)})" if shares else ""),
             ),
             ("likely range", _range(estimate)),
-            ("pipeline bubble" if report._pipeline else "waiting", _bubble(estimate)),
+            ("pipeline bubble" if report._step.send else "waiting", _bubble(estimate)),
             ("tokens/s", f"{rate:,.0f}{share}" if rate else ""),
             ("MFU", f"{estimate.mfu:.1%}"),
             *run_facts(report),
         ]
-    return [(name, value) for name, value in pairs if value]
+    return pairs
 
 
 def _range(estimate: Estimate) -> str:
@@ -150,5 +152,8 @@ def run_facts(report: TimedStep) -> list[tuple[str, str]]:
 
 
 def notes(report: TimedStep) -> list[str]:
+    """The assumptions that are not doubts."""
     timing = report.estimate.assumptions if report.estimate else []
-    return list(dict.fromkeys([*doubts(report), *report.assumptions, *timing]))
+    return [
+        note for note in dict.fromkeys([*report.assumptions, *timing]) if note not in doubts(report)
+    ]

@@ -38,7 +38,8 @@ def time_column(names: Collection[str], log_time: str | None) -> tuple[str, str]
             )
         return plain_name(given), unit or _unit_in(plain_name(given), ".*") or ""
     for stems in _NAMES:
-        found = [(name, unit) for name in names if (unit := _unit_in(name, stems)) is not None]
+        units = {name: _unit_in(name, stems) for name in names}
+        found = [(name, stated) for name, stated in units.items() if stated is not None]
         if len(found) > 1:
             raise ValueError(
                 f"both {found[0][0]} and {found[1][0]} could be its arrival times. Choose one, "

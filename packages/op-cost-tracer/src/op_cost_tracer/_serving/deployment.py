@@ -5,46 +5,30 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from op_cost_tracer._hardware.profile import Hardware
-from op_cost_tracer._models.api import model_notes
 from op_cost_tracer._models.families.registry import UnknownFamily, read_architecture
-from op_cost_tracer._models.mesh import ROLES, Role, ways
 from op_cost_tracer._models.mesh_checks import check_mesh
-from op_cost_tracer._models.options import Options
 from op_cost_tracer._models.sources import ModelLike, find_config
-from op_cost_tracer._models.stages import Stages
+from op_cost_tracer._options.mesh import batch_ways
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._options.serving import MOST_CLIENTS, ServeOptions
+from op_cost_tracer._public.hardware import Hardware
 from op_cost_tracer._serving import loads
-from op_cost_tracer._serving.engines import engine_defaults
-from op_cost_tracer._serving.figures import summarise
 from op_cost_tracer._serving.replica import Replica
-from op_cost_tracer._serving.request_log import MOST_REQUESTS, MOST_TOKENS, RequestLog, read_log
+from op_cost_tracer._serving.request_log import RequestLog, read_log
 from op_cost_tracer._serving.result import Serving
 from op_cost_tracer._serving.server import DoesNotFit, Server
 from op_cost_tracer._serving.vllm import vllm_flags
-from op_cost_tracer._util.checks import check_choice, check_count, check_number
-from op_cost_tracer._util.choices import ENGINES
+from op_cost_tracer._software.software import Software, resolve_software
+from op_cost_tracer._steps.api import model_notes
+from op_cost_tracer._steps.pieces import Pieces
 from op_cost_tracer._util.units import format_seconds
 
-MOST_CLIENTS = 2**16  # of one replica
 _LOG_SAMPLE = 2000  # requests that stand for a longer log, where only its lengths are used
-_COUNTS = {  # with the least and the most of each
-    "input": (1, MOST_TOKENS),
-    "output": (1, MOST_TOKENS),
-    "prefix": (0, MOST_TOKENS),
-    "requests": (1, MOST_REQUESTS),
-    "token_budget": (16, 2**20),
-    "max_running": (1, MOST_CLIENTS),
-    "seed": (0, 2**63),
-}
-MODEL_OPTIONS = ("dtype", "weight_dtype", "cache_dtype")
-_ENGINE_OPTIONS = ("token_budget", "max_running", "memory_share")
-SETTINGS = (*_COUNTS, *MODEL_OPTIONS, "memory_share", "engine", "log", "log_time", "price")
 
 
 class Overloaded(ValueError):
@@ -54,25 +38,31 @@ class Overloaded(ValueError):
 class Service:
     """What is to be served: a model, on one kind of device, under an engine, for some traffic."""
 
-    def __init__(self, model: ModelLike, hardware: Hardware, settings: Mapping[str, Any]) -> None:
-        """`settings` holds those of SETTINGS that the user gave."""
-        self.hardware, self.settings = hardware, _checked(settings)
+    def __init__(self, model: ModelLike, hardware: Hardware, given: ServeOptions) -> None:
+        self.hardware, self.given = hardware, given
         self.name, config = find_config(model)
         try:
             self.arch = read_architecture(config, self.name)
         except UnknownFamily as error:
             raise ValueError(f"{error} serve needs one of them.") from None
-        self.stages = Stages(self.arch)
-        chosen = {name: self.settings[name] for name in _ENGINE_OPTIONS if name in self.settings}
-        self.engine = dataclasses.replace(
-            engine_defaults(self.settings.get("engine", "vllm"), hardware), **chosen
+        software = resolve_software(given.engine)
+        if software.engine is None:
+            engines = [name for name in Software.names() if Software.named(name).engine]
+            raise ValueError(
+                f"serve: {software.name} is no engine. Choose from: {', '.join(engines)}."
+            )
+        self.pieces = Pieces(self.arch, software)
+        share = given.memory_share or software.engine.memory_share
+        self.engine = dataclasses.replace(software.engine, memory_share=share)
+        limits = self.engine.limits_on(hardware.name, hardware.platform, hardware.memory)
+        self.limits = dataclasses.replace(
+            limits,
+            token_budget=given.token_budget or limits.token_budget,
+            max_running=given.max_running or limits.max_running,
         )
-        given = self.settings
-        self.log = (
-            read_log(given["log"], given.get("log_time"))
-            if "log" in given
-            else RequestLog([(given["input"], given["output"])], None, [])
-        )
+        self.log = RequestLog([(given.input or 0, given.output or 0)], None, [])
+        if given.log is not None:
+            self.log = read_log(given.log, given.log_time)
         self.longest = max(map(sum, self.log.lengths))
         if 0 < self.arch.context < self.longest:
             raise ValueError(
@@ -81,57 +71,31 @@ class Service:
                 "config.json whose max_position_embeddings or rope_scaling allows it."
             )
         self.notes = list(self.log.notes)
-        if (prefix := given.get("prefix", 0)) > (shortest := min(n for n, _ in self.log.lengths)):
+        if given.prefix > (shortest := min(n for n, _ in self.log.lengths)):
             raise ValueError(
-                f"prefix is {prefix:,}, but it is a part of each input, and one has only {shortest:,} tokens."
+                f"prefix is {given.prefix:,}, but it is a part of each input, and one has only {shortest:,} tokens."
             )
 
     @functools.cached_property
     def shuffled(self) -> loads.Lengths:
         """The lengths in a random order, so that the first few stand for all, even in a sorted log."""
         lengths = self.log.lengths
-        order = np.random.default_rng(self.settings.get("seed", 0)).permutation(len(lengths))
+        order = np.random.default_rng(self.given.seed).permutation(len(lengths))
         return [lengths[n] for n in order]
 
     def options(self, mesh: Mapping[str, int], experts_over: Any) -> Options:
         """The options of a step that are the same for every step."""
-        dtypes = {name: self.settings[name] for name in MODEL_OPTIONS if name in self.settings}
-        options = Options(
-            mode="prefill", mesh=mesh, experts_over=experts_over, dp_attention=True, **dtypes
+        given = self.given
+        return Options(
+            mode="prefill",
+            batch=batch_ways(mesh),
+            mesh=mesh,
+            experts_over=experts_over,
+            dp_attention=True,
+            dtype=given.dtype,
+            weight_dtype=given.weight_dtype,
+            cache_dtype=given.cache_dtype,
         )
-        for axis in options.mesh:
-            if ROLES[axis] & (Role.WEIGHTS | Role.SEQUENCE):
-                raise ValueError(
-                    f"serve has no {axis} axis. Use tp, pp and ep, and dp for replicas."
-                )
-        return dataclasses.replace(options, batch=ways(options.mesh, Role.BATCH))
-
-
-def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in settings.items() if value is not None}
-    for name, value in given.items():
-        check_choice("serve", "an option", name, SETTINGS)
-        if name in _COUNTS:
-            least, most = _COUNTS[name]
-            given[name] = check_count("serve", name, value, least=least)
-            if given[name] > most:
-                raise ValueError(f"serve: {name} is above the limit of {most:,}.")
-        elif name in ("price", "memory_share"):
-            given[name] = check_number(
-                "serve", name, value, most=1 if name == "memory_share" else 1e12
-            )
-    check_choice("serve", "engine", given.get("engine", "vllm"), ENGINES)
-    if "log" in given:
-        given["log"] = os.fspath(given["log"])
-        if "input" in given or "output" in given:
-            raise ValueError("serve: a log has its own lengths. Leave input and output out.")
-    elif "log_time" in given:
-        raise ValueError("serve: log_time names a column of a log. Add log, or leave it out.")
-    elif "input" not in given or "output" not in given:
-        raise ValueError(
-            "serve: give the tokens of a request as input and output, or give a log of requests."
-        )
-    return given
 
 
 class Deployment:
@@ -141,15 +105,14 @@ class Deployment:
         """`options` has no `dp` axis. A `replica` of the same model and options saves its traces."""
         self.service, self.options = service, options
         check_mesh(service.arch, options)
-        replica = replica or Replica(service.arch, options, service.hardware, service.stages)
-        prefix = service.settings.get("prefix", 0)
+        replica = replica or Replica(service.pieces, options, service.hardware)
         try:
             server = self.server = Server(
-                replica, service.engine, service.hardware, service.longest, prefix
+                replica, service.engine, service.limits, service.longest, service.given.prefix
             )
         except DoesNotFit as error:
             # Such as a checkpoint whose quantisation is not in its config.
-            doubts, _ = model_notes(service.name, service.arch, options)
+            doubts, _ = model_notes(service.name, service.pieces, options)
             raise DoesNotFit(" ".join([str(error), *doubts[:1]])) from None
         held = float(server.held(np.sum(service.log.lengths, axis=1)).mean())
         cached, allowed = (
@@ -162,7 +125,7 @@ class Deployment:
 
     def _varied_lengths(self) -> loads.Lengths:
         service, server = self.service, self.server
-        if "log" in service.settings:
+        if service.given.log:
             return service.shuffled
         longer = int(1.1 * service.longest) + 1
         fits = server.held(longer) <= server.pool and longer <= (service.arch.context or longer)
@@ -188,8 +151,8 @@ class Deployment:
                 f"serve: concurrency is {clients:,}, above the limit of {MOST_CLIENTS:,} for each replica. "
                 f"Only {self.max_concurrency * replicas:,} requests can run at once."
             )
-        settings, lengths = self.service.settings, self._varied_lengths()
-        count = settings.get("requests") and math.ceil(settings["requests"] / replicas)
+        given, lengths = self.service.given, self._varied_lengths()
+        count = given.requests and math.ceil(given.requests / replicas)
         runs = [
             (loads.closed_loop(self.server, lengths, own, count, self._sample), copies)
             for own, copies in ((each + 1, extra), (each, replicas - extra))
@@ -198,9 +161,9 @@ class Deployment:
         notes = []
         if clients > 1:
             note = f"As in a benchmark, all {clients:,} clients start at once"
-            if not count and "log" not in settings:
+            if not count and not given.log:
                 note += f" and each sends {loads.ROUNDS} requests, so a tenth of the requests meet that burst"
-            if len(set(lengths)) > 1 and "log" not in settings:
+            if len(set(lengths)) > 1 and not given.log:
                 note += ". Outputs vary by up to 10% about their mean"
             notes.append(f"{note}.")
         if clients > (most := self.max_concurrency * replicas):
@@ -216,14 +179,12 @@ class Deployment:
                 f"The server is overloaded: {rate:g} requests a second arrive, and it can serve {most:.3g}, so its "
                 f"queue grows without end. Lower the rate, or use at least {self.fewest_replicas(rate):,} replicas (dp)."
             )
-        settings = self.service.settings
+        given = self.service.given
         # Enough that the server, at this share of its capacity, turns over several times.
-        count = settings.get("requests") or max(
+        count = given.requests or max(
             2000, min(20_000, int(8 * self.max_concurrency * rate / most))
         )
-        run = loads.poisson(
-            self.server, self.service.shuffled, rate / replicas, count, settings.get("seed", 0)
-        )
+        run = loads.poisson(self.server, self.service.shuffled, rate / replicas, count, given.seed)
         notes = [
             f"The load is {rate / most:.0%} of the {most:.3g} requests a second that can be served."
         ]
@@ -237,7 +198,7 @@ class Deployment:
 
     def replay(self, replicas: int) -> Serving:
         """The log at its own times. Raises `Overloaded` if they are too close."""
-        log, count = self.service.log, self.service.settings.get("requests")
+        log, count = self.service.log, self.service.given.requests
         assert log.times is not None
         lengths, times = log.lengths[:count], log.times[:count]
         doubts = []
@@ -275,10 +236,10 @@ class Deployment:
         notes: list[str],
         doubts: list[str] | None = None,
     ) -> Serving:
-        service, server, figures = self.service, self.server, summarise(runs)
+        service, server, figures = self.service, self.server, loads.summarise(runs)
         options = dataclasses.replace(self.options, mesh={**self.options.mesh, "dp": replicas})
-        devices, price = replicas * server.replica.devices, service.settings.get("price")
-        model_doubts, assumed = model_notes(service.name, service.arch, options)
+        devices, price = replicas * server.replica.devices, service.given.price
+        model_doubts, assumed = model_notes(service.name, service.pieces, options)
         if load and service.log.times is not None:
             notes = ["Only the log's lengths are used for these figures, not its times.", *notes]
         shape = {"mesh": dict(options.mesh), "experts_over": list(options.experts_over)}
@@ -296,13 +257,13 @@ class Deployment:
             hardware=service.hardware.name,
             settings={
                 "model": service.name,
-                **service.settings,
+                **{k: v for k, v in service.given.chosen().items() if k not in (*shape, "rate")},
                 **{k: v for k, v in shape.items() if v},
                 **load,
             },
             vllm_flags=vllm_flags(
                 options,
-                service.engine,
+                server,
                 service.longest,
                 load.get("concurrency"),
                 service.arch.has_experts,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from op_cost_tracer._serving.figures import LATENCIES, PERCENTILES, Figures
-from op_cost_tracer._util.units import format_mesh, format_seconds, parse_seconds
+from op_cost_tracer._formats.serving_figures import LATENCIES, Figures
+from op_cost_tracer._options.serving import Goals
+from op_cost_tracer._util.units import format_mesh, format_seconds
 
 
 class Limits(NamedTuple):
@@ -14,18 +15,9 @@ class Limits(NamedTuple):
     percentile: int | None  # None stands for the mean
 
     @classmethod
-    def checked(cls, max_ttft: object, max_tpot: object, percentile: int | None) -> Limits:
-        if percentile is not None and percentile not in PERCENTILES:
-            raise ValueError(f"percentile is {percentile!r:.40}, but must be 50, 90, 95 or 99.")
-        given = zip(LATENCIES, ("max_ttft", "max_tpot"), (max_ttft, max_tpot), strict=True)
-        seconds = {
-            name: parse_seconds(flag, value) for name, flag, value in given if value is not None
-        }
-        if percentile and not seconds:
-            raise ValueError(
-                "percentile is that of a limit. Add max_ttft or max_tpot, or leave it out."
-            )
-        return cls(seconds, percentile)
+    def of(cls, goals: Goals) -> Limits:
+        given = zip(LATENCIES, (goals.max_ttft, goals.max_tpot), strict=True)
+        return cls({name: most for name, most in given if most is not None}, goals.percentile)
 
     def _latency(self, figures: Figures, name: str) -> float:
         return (

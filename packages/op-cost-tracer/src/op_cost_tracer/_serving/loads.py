@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from op_cost_tracer._formats.serving_figures import LATENCIES
+from op_cost_tracer._options.serving import PERCENTILES
 from op_cost_tracer._serving.scheduler import Progress, Request, Scheduler
 from op_cost_tracer._serving.server import Server
 
@@ -126,3 +128,35 @@ def _check_work(server: Server, lengths: Lengths, count: int) -> None:
             f"serve: {count:,} prompts of {prompt:,.0f} tokens take {steps:,.0f} steps, above the limit of "
             f"{_MOST_STEPS:,} that can be simulated. Use a larger token_budget, or fewer requests."
         )
+
+
+def summarise(runs: Sequence[tuple[Measured, int]]) -> dict[str, Any]:
+    """The figures that depend on the load. Each run comes with the number of replicas that it stands for."""
+    rows = np.array(
+        [
+            (r.arrival, r.first_token, r.end, r.output, r.preemptions)
+            for run, _ in runs
+            for r in run.requests
+        ]
+    )
+    arrival, first, end, output, preemptions = rows.T
+    weights = np.concatenate([np.multiply(run.weights, count) for run, count in runs])
+    several = output > 1
+    samples = (
+        (first - arrival, weights),
+        ((end - first)[several] / (output[several] - 1), weights[several]),
+    )
+    found: dict[str, Any] = {"percentiles": {}}
+    for name, (times, shares) in zip(LATENCIES, samples, strict=True):
+        times, shares = (times, shares) if len(times) else (np.zeros(1), np.ones(1))
+        found[name] = float(np.average(times, weights=shares))
+        points = np.percentile(times, PERCENTILES, weights=shares, method="inverted_cdf")
+        found["percentiles"][name] = dict(zip(PERCENTILES, points.tolist(), strict=True))
+    tokens = sum(run.tokens_per_second * count for run, count in runs)
+    requests = tokens / float(np.average(output, weights=weights))
+    return found | {
+        "tokens_per_second": tokens,
+        "requests_per_second": requests,
+        "concurrency": round(requests * float(np.average(end - arrival, weights=weights)), 6),
+        "preemptions": float(np.average(preemptions, weights=weights)),
+    }

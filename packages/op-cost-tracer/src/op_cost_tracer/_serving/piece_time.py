@@ -1,24 +1,33 @@
-"""The time that one piece of a model takes in a step, for any mix of prompts and decoding."""
+"""One piece of a model in a step with any mix of prompts and decoding: its time, and its cache.
+
+Its traces are resized to the step's tokens. Only attention is timed apart, as it is linear in the
+keys that it reads, and each request has its own.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-import re
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from op_cost_tracer._analysis.rows import KernelRow
-from op_cost_tracer._hardware.profile import Hardware
+from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._models.mixers.softmax import Mask
-from op_cost_tracer._serving.resizing import COUNTED, Resizable, solve, with_counts
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._steps.pieces import Pieces
+from op_cost_tracer._steps.programs import HEAD, PieceName
+from op_cost_tracer._steps.reading import MicroBatch
 from op_cost_tracer._timing.kernels import kernel_times
+from op_cost_tracer._timing.machine import Machine
 from op_cost_tracer._timing.routine import time_routine
 
-# Kernels that work on each sequence's own state. In a mixed step, decoding still runs its own.
-_STATEFUL = re.compile(r"/(core|cache|convolution|kv_up)\b")
-_ROUTED = re.compile(r"^layers/mlp/(gate|up|down|activation)\b")
-_EXACT_UP_TO, _GRID = 32, 1.06  # larger counts of tokens are timed on a grid with this ratio
+_PROMPT, _CACHED = 1024, 128  # the lengths that are traced
+_EXACT_UP_TO, _GRID = 16, 1.15  # larger counts of tokens are timed on a grid with this ratio
 
 
 class Batch(NamedTuple):
@@ -44,8 +53,19 @@ class _Seconds(NamedTuple):
 class _AttentionKernel(NamedTuple):
     row: KernelRow
     mask: Mask
-    each_token: Sequence[float]  # FLOPs and bytes, as in COUNTED
-    each_key: Sequence[float]  # the same for each key that a query reads
+    each_token: np.ndarray  # matmul FLOPs, other FLOPs and bytes
+    each_key: np.ndarray  # the same for each key that a query reads
+
+
+class CacheSize(NamedTuple):
+    """The bytes that one request holds on one device."""
+
+    fixed: float  # such as a recurrent layer's state
+    each_token: dict[float, float]  # by the most tokens that the layers keep
+
+    def of(self, tokens: np.ndarray | float) -> np.ndarray:
+        kept = (size * np.minimum(tokens, most) for most, size in self.each_token.items())
+        return sum(kept, np.full(np.shape(tokens), self.fixed))
 
 
 def reach(mask: Mask) -> float:
@@ -57,46 +77,65 @@ def _pairs(mask: Mask, length: int) -> float:
     return mask.density(length) * length**2 if length else 0.0
 
 
-class PieceTime:
+def _counts(row: KernelRow) -> np.ndarray:
+    return np.array([row.matmul_flops, row.other_flops, row.bytes_moved], float)
+
+
+class ServedPiece:
     """The embedding, the head or one kind of layer, on one device."""
 
-    def __init__(
-        self,
-        decoding: Resizable,
-        prompt: Resizable | None,
-        sizes: TracedSizes,
-        mask: Mask,
-        hardware: Hardware,
-        devices: int,
-        trips: int,
-    ) -> None:
-        """Without `prompt`, a prompt's token costs what a decoded one does. `trips` run in a row."""
-        self._trips = trips
-        self._routines = (decoding, prompt or decoding)
-        self._hardware, self._devices = hardware, devices
-        self.decoding_launches, self.launches = (
-            sum(low.runs for low, _ in routine.pairs) for routine in self._routines
+    def __init__(self, pieces: Pieces, options: Options, name: PieceName, machine: Machine) -> None:
+        self._pieces, self._options, self._name, self._machine = pieces, options, name, machine
+        group = pieces.storage(options).groups[name] if isinstance(name, int) else None
+        self._trips, mixer = (group.size, group.layer.mixer) if group else (1, None)
+        window = getattr(mixer, "mask", Mask())
+        # Sparse attention reads as many keys as a window of its size does, but caches them all.
+        mask = Mask(window=keys) if (keys := getattr(mixer, "top_keys", None)) else window
+        longest = pieces.arch.positions or math.inf
+        self._cached, self._prompt = (
+            int(min(_CACHED, longest, reach(mask))),
+            int(min(_PROMPT, longest)),
         )
         self._exact = functools.cache(self._exact_seconds)
         self._at = functools.lru_cache(2**14)(self._interpolated)
+
+        # Two lengths of cache tell what belongs to each key from what belongs to each request.
+        lengths = (-(-self._cached // 2), self._cached) if group else (self._cached,) * 2
+        short, long = (self._traced("decode", length, 1) for length in lengths)
+        prompt, added = self._for_tokens(True, self._prompt), max(1, lengths[1] - lengths[0])
+        each = (long.kept.bytes - short.kept.bytes) / added if group else 0
+        fixed = long.kept.bytes - each * self._cached if group else 0
+        self.cache = CacheSize(fixed, {reach(window): each} if each else {})
+        self.activations = 0 if name == HEAD else prompt.working.bytes / self._prompt  # a token
+        self.decoding_launches, self.launches = (
+            sum(row.runs for row in traced.forward.kernels) for traced in (long, prompt)
+        )
         self._decoding: list[_AttentionKernel] = []
-        self._prompt: list[_AttentionKernel] = []
-        for rows in _attention_rows(decoding):
-            own = Mask() if "indexer" in rows[0].layer else mask  # an indexer scores every key
-            cases = [(batch, batch * own.reach(length)) for batch, length in sizes.decoding]
-            found = [
-                solve(*((*case, getattr(row, name)) for case, row in zip(cases, rows, strict=True)))
-                for name in COUNTED
-            ]
-            self._decoding.append(_AttentionKernel(rows[1], own, *zip(*found, strict=True)))
-        for (_, row), decode in zip(
-            _attention_rows(prompt) if prompt else (), self._decoding, strict=False
-        ):
-            pairs, length = _pairs(decode.mask, sizes.prompts[1]), sizes.prompts[1]
-            each_key = row.matmul_flops / pairs, row.other_flops / pairs, decode.each_key[2]
-            self._prompt.append(
-                _AttentionKernel(row, decode.mask, (0, 0, row.bytes_moved / length), each_key)
+        self._prompts: list[_AttentionKernel] = []
+        rows = (
+            [k for k in t.forward.kernels if k.kernel_class == "attention"]
+            for t in (short, long, prompt)
+        )
+        for low, high, whole in zip(*rows, strict=False):
+            own = Mask() if high.role is KernelRole.INDEXER else mask
+            each_key = (_counts(high) - _counts(low)) / added
+            self._decoding.append(
+                _AttentionKernel(high, own, _counts(high) - self._cached * each_key, each_key)
             )
+            each_pair = _counts(whole) / _pairs(own, self._prompt)
+            each_token = np.array([0, 0, whole.bytes_moved / self._prompt])
+            self._prompts.append(
+                _AttentionKernel(whole, own, each_token, np.array([*each_pair[:2], each_key[2]]))
+            )
+
+    def _traced(self, mode: str, length: int, sequences: float | Fraction) -> MicroBatch:
+        options = dataclasses.replace(self._options, mode=mode, seq=length)
+        return self._pieces.micro_batch(options, self._name, Fraction(sequences))
+
+    def _for_tokens(self, prompt: bool, tokens: int) -> MicroBatch:
+        if prompt and self._name != HEAD:  # which reads only the last token of a prompt
+            return self._traced("prefill", self._prompt, Fraction(tokens, self._prompt))
+        return self._traced("decode", self._cached, tokens)
 
     @property
     def reaches(self) -> set[float]:
@@ -107,67 +146,53 @@ class PieceTime:
         mixed = bool(batch.chunks)
         own = self._at(mixed, batch.tokens)
         total = own.rest + own.stateful + self._at(mixed, mean_tokens).routed
-        if batch.decodes:
-            total += self._at(False, batch.decodes).stateful * mixed
-            for kernel in self._decoding:
-                keys = batch.keys[reach(kernel.mask)]
-                counts = (
-                    batch.decodes * a + keys * b
-                    for a, b in zip(kernel.each_token, kernel.each_key, strict=True)
-                )
-                total += self._attention(kernel, list(counts))
-        for kernel in self._prompt if mixed else ():
+        if batch.decodes and mixed:
+            total += self._at(False, batch.decodes).stateful
+        for kernel in self._decoding if batch.decodes else ():
+            keys = batch.keys[reach(kernel.mask)]
+            total += self._attention(
+                kernel, batch.decodes * kernel.each_token + keys * kernel.each_key
+            )
+        for kernel in self._prompts if mixed else ():
             mask = kernel.mask
             pairs = sum(
                 _pairs(mask, before + n) - _pairs(mask, before) for before, n in batch.chunks
             )
             cached = sum(mask.reach(before) for before, _ in batch.chunks if before)
-            own_bytes, key_bytes = kernel.each_token[2], kernel.each_key[2]
-            moved = (batch.tokens - batch.decodes) * own_bytes + cached * key_bytes
-            total += self._attention(
-                kernel, (pairs * kernel.each_key[0], pairs * kernel.each_key[1], moved)
-            )
+            own_tokens = (batch.tokens - batch.decodes) * kernel.each_token
+            total += self._attention(kernel, own_tokens + kernel.each_key * (pairs, pairs, cached))
         return total
 
-    def _attention(self, kernel: _AttentionKernel, counts: Sequence[float]) -> float:
-        times = kernel_times(with_counts(kernel.row, counts), self._hardware)
+    def _attention(self, kernel: _AttentionKernel, counts: np.ndarray) -> float:
+        times = kernel_times(_with_counts(kernel.row, counts.tolist()), self._machine.hardware)
         return times.compute + times.memory  # its launch is in the routine
 
     def _interpolated(self, prompt: bool, tokens: float) -> _Seconds:
         if tokens <= _EXACT_UP_TO:
             return self._exact(prompt, max(1, round(tokens)))
-        low = _EXACT_UP_TO * _GRID ** math.floor(math.log(tokens / _EXACT_UP_TO, _GRID))
-        share = (tokens / low - 1) / (_GRID - 1)
-        pairs = zip(
-            self._exact(prompt, round(low, 3)),
-            self._exact(prompt, round(low * _GRID, 3)),
-            strict=True,
-        )
-        return _Seconds(*(a + share * (b - a) for a, b in pairs))
+        step = math.floor(math.log(tokens / _EXACT_UP_TO, _GRID))
+        low, high = (round(_EXACT_UP_TO * _GRID**n) for n in (step, step + 1))
+        pairs = zip(self._exact(prompt, low), self._exact(prompt, high), strict=True)
+        return _Seconds(*(a + (tokens - low) / (high - low) * (b - a) for a, b in pairs))
 
-    def _exact_seconds(self, prompt: bool, tokens: float) -> _Seconds:
+    def _exact_seconds(self, prompt: bool, tokens: int) -> _Seconds:
+        routine = self._for_tokens(prompt, tokens).forward
+        kernels = [
+            _with_counts(row, (0, 0, 0)) if row.kernel_class == "attention" else row
+            for row in routine.kernels
+        ]
         # Layers in a row, as one's last transfer can hide behind the next one's first kernels.
         timing, _ = time_routine(
-            self._routines[prompt].at(tokens), self._hardware, self._devices, trips=self._trips
+            routine._replace(kernels=tuple(kernels)), self._machine, trips=self._trips
         )
-        has_experts = any(row.kernel_class == "grouped_matmul" for row, _ in timing.kernels)
-        routed = sum(
-            times.seconds
-            for row, times in timing.kernels
-            if has_experts and _ROUTED.match(row.layer)
+        routed, stateful = (
+            sum(times.seconds for row, times in timing.kernels if row.role is role)
+            for role in (KernelRole.EXPERTS, KernelRole.STATE)
         )
-        stateful = sum(
-            times.seconds for row, times in timing.kernels if _STATEFUL.search(row.layer)
-        )
-        return _Seconds(
-            *(part / self._trips for part in (routed, stateful, timing.seconds - routed - stateful))
-        )
+        parts = routed, stateful, timing.seconds - routed - stateful
+        return _Seconds(*(part / self._trips for part in parts))
 
 
-class TracedSizes(NamedTuple):
-    decoding: Sequence[tuple[int, int]]  # the batch and the cache's length in each of two traces
-    prompts: Sequence[int]  # the length of one prompt in each of two traces
-
-
-def _attention_rows(piece: Resizable) -> list[tuple[KernelRow, KernelRow]]:
-    return [pair for pair in piece.pairs if pair[1].kernel_class == "attention"]
+def _with_counts(row: KernelRow, counts: Sequence[float]) -> KernelRow:
+    matmul, other, moved = (max(0, round(count)) for count in counts)
+    return row._replace(matmul_flops=matmul, other_flops=other, bytes_moved=moved)

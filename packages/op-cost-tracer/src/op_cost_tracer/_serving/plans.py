@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 
-from op_cost_tracer._serving.render import plans_page, plans_text
+from op_cost_tracer._render.page import page
+from op_cost_tracer._render.serving import search_blocks
+from op_cost_tracer._render.text import text
 from op_cost_tracer._serving.result import VERSION, Serving, to_stored
 from op_cost_tracer._util.files import PathLike, write_if_asked
 
@@ -39,10 +41,10 @@ class ServingPlans:
         Raises:
             OSError: the file cannot be written.
         """
-        return write_if_asked(path, plans_page(self.plans, self.tried, self.failure, self.notes))
+        return write_if_asked(path, page(search_blocks(**vars(self))))
 
     def __str__(self) -> str:
-        return plans_text(self.plans, self.failure, self.notes)
+        return text(search_blocks(**vars(self)))
 
     def __repr__(self) -> str:
         return f"<ServingPlans: {len(self.plans)} of {len(self.tried)} tried meet the limits>"

@@ -8,12 +8,12 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from op_cost_tracer._options.serving import MOST_REQUESTS, MOST_TOKENS
 from op_cost_tracer._serving.arrivals import read_seconds, time_column
 from op_cost_tracer._util.files import PathLike, read_text
 from op_cost_tracer._util.records import BadLine, Record, read_numbers, read_records
 from op_cost_tracer._util.units import format_seconds
 
-MOST_TOKENS, MOST_REQUESTS = 2**24, 10**6
 # Plain names, from the most specific to the least.
 _INPUTS = """inputtokens prompttokens contexttokens requesttokens numprefilltokens numinputtokens
     numprompttokens inputlength inputlen promptlength promptlen isl input prompt""".split()  # noqa: SIM905

@@ -8,8 +8,11 @@ from typing import Any
 
 import msgspec
 
-from op_cost_tracer._serving.figures import LATENCIES, PERCENTILES, Figures
-from op_cost_tracer._serving.render import serving_page, serving_text
+from op_cost_tracer._formats.serving_figures import LATENCIES, Figures
+from op_cost_tracer._options.serving import PERCENTILES
+from op_cost_tracer._render.page import page
+from op_cost_tracer._render.serving import serving_blocks
+from op_cost_tracer._render.text import text
 from op_cost_tracer._util.files import PathLike, read_json, refuse_newer, write_if_asked, write_text
 
 VERSION = 1
@@ -95,10 +98,10 @@ class Serving(Figures):
         Raises:
             OSError: the file cannot be written.
         """
-        return write_if_asked(path, serving_page(self))
+        return write_if_asked(path, page(serving_blocks(self)))
 
     def __str__(self) -> str:
-        return serving_text(self)
+        return text(serving_blocks(self))
 
     def __repr__(self) -> str:
         return (

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from op_cost_tracer._hardware.profile import Hardware
-from op_cost_tracer._serving.engines import Engine
 from op_cost_tracer._serving.piece_time import Batch
 from op_cost_tracer._serving.replica import Replica, StageMemory
-from op_cost_tracer._timing.reserve import library_bytes, reserved_bytes
+from op_cost_tracer._software.software import BatchLimits, Engine
 from op_cost_tracer._util.units import format_bytes
 
 
@@ -23,31 +21,31 @@ class Server:
     """All its sizes are those of one rank: the devices that attend to the same requests."""
 
     def __init__(
-        self, replica: Replica, engine: Engine, hardware: Hardware, length: int, prefix: int
+        self, replica: Replica, engine: Engine, limits: BatchLimits, length: int, prefix: int
     ) -> None:
         """`length` is that of the longest request, whose first `prefix` tokens all others share."""
-        self.replica, self.engine, self.prefix = replica, engine, prefix
+        self.replica, self.engine, self.limits, self.prefix = replica, engine, limits, prefix
         self.ranks, self.reaches = replica.ranks, replica.reaches
         # A pipeline has one batch on each stage.
         self.token_budget, self.max_running = (
-            n * replica.stages for n in (engine.token_budget, engine.max_running)
+            n * replica.stages for n in (limits.token_budget, limits.max_running)
         )
 
         # An engine counts its libraries' buffers within its share, but not the rest of the reserve.
-        self.reserved_bytes = reserved_bytes(hardware, replica.devices)
+        machine, self.reserved_bytes = replica.machine, replica.machine.reserved_bytes
         memory = min(
-            engine.memory_share * hardware.memory - library_bytes(hardware, replica.devices),
-            hardware.memory - self.reserved_bytes,
+            engine.memory_share * machine.hardware.memory - machine.library_bytes,
+            machine.usable_bytes,
         )
 
         def room(stage: StageMemory) -> float:
-            left = memory - stage.weights - stage.activations * engine.token_budget
+            left = memory - stage.weights - stage.activations * limits.token_budget
             return engine.cache_share * left
 
         if room(fullest := min(replica.memory, key=room)) <= 0:
             raise DoesNotFit(
                 f"The model does not fit: a device needs {format_bytes(fullest.weights)} for weights and "
-                f"{format_bytes(fullest.activations * engine.token_budget)} for activations, and the engine "
+                f"{format_bytes(fullest.activations * limits.token_budget)} for activations, and the engine "
                 f"has {format_bytes(memory)} for them. Use more devices in mesh, or a "
                 "narrower weight_dtype."
             )
@@ -117,7 +115,7 @@ class Server:
         """A pipeline's batches, each with how many there are of it."""
         if (stages := self.replica.stages) == 1:
             return [(batch, 1)]
-        budget = self.engine.token_budget
+        budget = self.limits.token_budget
         chunks = [
             (before + at, min(budget, n - at))
             for before, n in batch.chunks

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from op_cost_tracer._models.mesh import Role, ways
-from op_cost_tracer._models.options import Options
-from op_cost_tracer._serving.engines import Engine
+from op_cost_tracer._options.mesh import Role, ways
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._serving.server import Server
 
 
 def vllm_flags(
-    options: Options, engine: Engine, length: int, clients: int | None, has_experts: bool
+    options: Options, server: Server, length: int, clients: int | None, has_experts: bool
 ) -> list[str]:
-    mesh = options.mesh
+    mesh, engine, limits = options.mesh, server.engine, server.limits
     ranks, replicas = ways(mesh, Role.EXPERTS), ways(mesh, Role.REPLICAS)
     # vLLM spreads experts over all its data-parallel ranks, so such replicas are separate servers.
     data = ranks if has_experts else replicas
     # vLLM counts the requests of all a pipeline's stages together.
-    running = engine.max_running * options.stages
+    running = limits.max_running * options.stages
     if clients:
         running = min(running, -(-clients // (ranks * replicas)))
     narrow = "float8_e4m3fn"
@@ -25,8 +25,8 @@ def vllm_flags(
         "data-parallel-size": data > 1 and data,
         "enable-expert-parallel": bool(options.expert_axes),
         "max-model-len": length,
-        "max-num-seqs": min(running, engine.token_budget),
-        "max-num-batched-tokens": engine.token_budget,
+        "max-num-seqs": min(running, limits.token_budget),
+        "max-num-batched-tokens": limits.token_budget,
         "gpu-memory-utilization": min(engine.memory_share, engine.cache_share),
         "dtype": options.dtype in ("float16", "float32") and options.dtype,
         "quantization": narrow in (options.dtype, options.weight_dtype) and "fp8",

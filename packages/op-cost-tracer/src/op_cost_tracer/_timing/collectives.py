@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from op_cost_tracer._analysis.rows import Collective
-from op_cost_tracer._hardware.profile import Hardware, Links
+from op_cost_tracer._hardware.profile import Links, Profile
 
 
-def collective_seconds(row: Collective, hardware: Hardware, devices: int) -> tuple[str, float]:
+def collective_seconds(row: Collective, hardware: Profile, devices: int) -> tuple[str, float]:
     """The links that a collective takes, and the seconds of all its runs, on `devices` devices."""
     links = hardware.links
     if links is None:

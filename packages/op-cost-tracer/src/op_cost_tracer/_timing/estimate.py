@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from op_cost_tracer._analysis.costs import StepCosts
 from op_cost_tracer._graph.work import HOST_COPIES
-from op_cost_tracer._hardware.profile import Hardware
+from op_cost_tracer._hardware.profile import Profile
+from op_cost_tracer._software.software import Software
 from op_cost_tracer._timing.kernels import ASSUMED_HOST_BANDWIDTH, CAUSES, Times, peak, peak_dtype
-from op_cost_tracer._timing.reserve import reserved_bytes
-from op_cost_tracer._timing.step import time_step
+from op_cost_tracer._timing.machine import Machine
+from op_cost_tracer._timing.timeline import Timeline
 from op_cost_tracer._util.dtypes import peak_name
 from op_cost_tracer._util.units import format_bytes, format_seconds
 
@@ -82,13 +83,14 @@ class Estimate:
 class TimedStep(StepCosts):
     """A step's costs, with its estimate if hardware was chosen. This is what gets saved and shown."""
 
-    hardware: Hardware | None = None
+    software: Software
+    hardware: Profile | None = None
     estimate: Estimate | None = None
     _advice: str = field(default="", compare=False)  # how to make it fit; it is not saved
 
 
-def estimate(step: StepCosts, hardware: Hardware, tokens: int | None) -> Estimate:
-    timing = time_step(step, hardware)
+def estimate(step: TimedStep, hardware: Profile, tokens: int | None) -> Estimate:
+    timing = Timeline(step, hardware, step.software)
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(CAUSES))
     for kernel, times in timing.kernels:
         for cause, seconds in enumerate(times):
@@ -99,11 +101,11 @@ def estimate(step: StepCosts, hardware: Hardware, tokens: int | None) -> Estimat
     seconds = total.seconds
     at_peak = sum(flops / peak(hardware.matmul, key) for key, flops in step._useful_flops.items())
     doubts = list(_profile_doubts(step, hardware))
-    experts = any(kernel.kernel_class == "grouped_matmul" for kernel in step._kernels)
+    experts = "grouped_matmul" in step._step.kernel_classes()
     factor = 1 + (hardware.error_with_experts if experts else hardware.error)
     run_tokens, price = step.settings.get("tokens"), step.settings.get("price")
     hours = run_tokens / tokens * seconds / 3600 if run_tokens and tokens else None
-    reserved = reserved_bytes(hardware, step.devices)
+    reserved = timing.machine.reserved_bytes
     headroom = hardware.memory - reserved - step.peak_memory
     return Estimate(
         seconds_range=(
@@ -130,7 +132,7 @@ def estimate(step: StepCosts, hardware: Hardware, tokens: int | None) -> Estimat
         layers={layer: Times(*times) for layer, times in sums.items()},
         assumptions=[
             *_stand_in_notes(step, hardware),
-            *_pool_notes(step, hardware, reserved),
+            *_pool_notes(step, timing.machine),
             *doubts,
         ],
         bubble_seconds=timing.bubble_seconds,
@@ -138,24 +140,25 @@ def estimate(step: StepCosts, hardware: Hardware, tokens: int | None) -> Estimat
     )
 
 
-def _stand_in_notes(step: StepCosts, hardware: Hardware) -> Iterator[str]:
+def _stand_in_notes(step: StepCosts, hardware: Profile) -> Iterator[str]:
     for key in dict.fromkeys(key.partition("*")[0] for key in step._useful_flops):
         if (used := peak_dtype(hardware.matmul, key)) != peak_name(key):
             yield f"{hardware.name} lists no matmul peak for {key}, so that of {used} is used."
 
 
-def _pool_notes(step: StepCosts, hardware: Hardware, reserved: int) -> Iterator[str]:
-    share, most = step.peak_memory / hardware.memory, 1 - reserved / hardware.memory
-    if hardware.platform == "gpu" and 0.72 < share <= most:
+def _pool_notes(step: StepCosts, machine: Machine) -> Iterator[str]:
+    pool, share = machine.runtime.pool, step.peak_memory / machine.hardware.memory
+    needed = share + machine.software.allocator_gaps
+    if needed > pool and step.peak_memory <= machine.usable_bytes:
         yield (
-            f"JAX takes only 75% of a GPU's memory by default, and this step needs {share:.0%}. "
-            f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={share + 0.03:.2f} to raise that limit."
+            f"JAX takes only {pool:.0%} of a GPU's memory by default, and this step needs {share:.0%}. "
+            f"Set XLA_PYTHON_CLIENT_MEM_FRACTION={needed:.2f} to raise that limit."
         )
 
 
-def _profile_doubts(step: StepCosts, hardware: Hardware) -> Iterator[str]:
+def _profile_doubts(step: StepCosts, hardware: Profile) -> Iterator[str]:
     """What the step needs to know of the hardware, and its profile does not say."""
-    if not hardware.host_bandwidth and any(k.kernel_class in HOST_COPIES for k in step._kernels):
+    if not hardware.host_bandwidth and step._step.kernel_classes() & {*HOST_COPIES}:
         yield (
             f"The step offloads to the host, but {hardware.name} has no host_bandwidth, so "
             f"{format_bytes(ASSUMED_HOST_BANDWIDTH)}/s is assumed."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from op_cost_tracer._analysis.rows import KernelRow
 from op_cost_tracer._graph.work import HOST_COPIES
-from op_cost_tracer._hardware.profile import Hardware
+from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._util.dtypes import dtype_bits, peak_name
 
 CAUSES = ("compute", "memory", "communication", "launch")
@@ -58,7 +58,7 @@ def peak_dtype(peaks: Mapping[str, float], dtype: str) -> str:
     return min(wider, key=dtype_bits) if wider else min(peaks, key=peaks.__getitem__)
 
 
-def kernel_times(kernel: KernelRow, hardware: Hardware) -> Times:
+def kernel_times(kernel: KernelRow, hardware: Profile) -> Times:
     """The time of one run of a kernel: the longer of its compute and memory times."""
     efficiency = hardware.efficiency
     if kernel.kernel_class in HOST_COPIES:
@@ -81,7 +81,7 @@ def kernel_times(kernel: KernelRow, hardware: Hardware) -> Times:
     return Times(memory=seconds, launch=hardware.launch)
 
 
-def _matmul_share(kernel: KernelRow, hardware: Hardware) -> float:
+def _matmul_share(kernel: KernelRow, hardware: Profile) -> float:
     efficiency = hardware.efficiency
     if kernel.kernel_class == "attention":
         # This share already allows for the softmax.

@@ -1,27 +1,27 @@
-"""Time a pipeline: a job starts when its stage is free and its input has arrived."""
+"""Time the stages of a step: a job starts when its stage is free and its input has arrived."""
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from op_cost_tracer._analysis.pipeline import (
+from op_cost_tracer._analysis.rows import Routine
+from op_cost_tracer._analysis.step import (
     BACKWARD,
     FORWARD,
     UPDATE,
     WEIGHT_GRADIENT,
     Job,
-    Pipeline,
+    Step,
     order_of,
     steady_count,
 )
-from op_cost_tracer._analysis.rows import Routine
-from op_cost_tracer._analysis.stage_rows import repeated_collective, repeated_kernel
-from op_cost_tracer._hardware.profile import Hardware
 from op_cost_tracer._timing.collectives import collective_seconds
 from op_cost_tracer._timing.kernels import Times
+from op_cost_tracer._timing.machine import Machine
 from op_cost_tracer._timing.routine import Timing, time_routine
+from op_cost_tracer._timing.schedule import Schedule
 
 _MOST_JOBS = 2_000  # a longer step is simulated until it settles, and extended
 
@@ -44,10 +44,10 @@ class TimedJob(NamedTuple):
     seconds: float
 
 
-def simulate(pipeline: Pipeline, durations: Durations, micro_batches: int) -> list[list[TimedJob]]:
+def simulate(step: Step, durations: Durations, micro_batches: int) -> list[list[TimedJob]]:
     """The jobs of each stage with their times. The last of each is its update."""
-    stages, last = pipeline.stages, len(pipeline.chunks) - 1
-    queues = [deque(order_of(pipeline, stage, micro_batches)) for stage in range(stages)]
+    stages, last = step.stages, len(step.chunks) - 1
+    queues = [deque(order_of(step, stage, micro_batches)) for stage in range(stages)]
     done: list[list[TimedJob]] = [[] for _ in queues]
     ready = {(FORWARD, 0, batch): 0.0 for batch in range(micro_batches)}
     free, link_free = [0.0] * stages, [0.0] * stages
@@ -73,87 +73,80 @@ def simulate(pipeline: Pipeline, durations: Durations, micro_batches: int) -> li
     return done
 
 
-def simulated_count(pipeline: Pipeline, most_jobs: int = _MOST_JOBS) -> int:
+def simulated_count(step: Step, most_jobs: int = _MOST_JOBS) -> int:
     """How many micro-batches to simulate."""
-    jobs = 2 * pipeline.micro_batches * len(pipeline.chunks)
-    return pipeline.micro_batches if jobs <= most_jobs else steady_count(pipeline)
+    jobs = 2 * step.micro_batches * len(step.chunks)
+    return step.micro_batches if jobs <= most_jobs else steady_count(step)
 
 
-def step_seconds(pipeline: Pipeline, durations: Durations, most_jobs: int = _MOST_JOBS) -> float:
+def step_seconds(step: Step, durations: Durations, most_jobs: int = _MOST_JOBS) -> float:
     def end(count: int) -> float:
-        return max(
-            jobs[-1].start + jobs[-1].seconds for jobs in simulate(pipeline, durations, count)
-        )
+        return max(jobs[-1].start + jobs[-1].seconds for jobs in simulate(step, durations, count))
 
-    count, stages = simulated_count(pipeline, most_jobs), pipeline.stages
+    count, stages = simulated_count(step, most_jobs), step.stages
     seconds = end(count)
-    if count == pipeline.micro_batches:
+    if count == step.micro_batches:
         return seconds
     each = max((seconds - end(count - stages)) / stages, *map(durations.load, range(stages)))
-    return seconds + (pipeline.micro_batches - count) * each
+    return seconds + (step.micro_batches - count) * each
 
 
-class PipelineClock:
-    """Times pipelines on one cluster, and keeps the times of their routines."""
+class Clock:
+    """Times steps on one machine, and keeps the times of their routines.
 
-    def __init__(self, hardware: Hardware, devices: int) -> None:
-        self._hardware, self._devices = hardware, devices
-        # Each routine is kept beside its timing, so that its `id` stays its own.
-        self._known: dict[tuple[int, int], tuple[Routine, Timing, float]] = {}
+    `fresh_bytes` is the memory that a CPU must get from the system in each step.
+    """
 
-    def _time(self, routine: Routine, trips: int) -> tuple[Routine, Timing, float]:
-        if (key := (id(routine), trips)) not in self._known:
-            timing, _ = time_routine(routine, self._hardware, self._devices, trips=trips)
-            self._known[key] = routine, timing, timing.seconds
+    def __init__(self, machine: Machine, fresh_bytes: int = 0) -> None:
+        self.machine, self._fresh_bytes = machine, fresh_bytes
+        self._known: dict[tuple[int, int], _Timed] = {}
+
+    def time(self, routine: Routine, trips: int = 1) -> _Timed:
+        key = id(routine), trips
+        if key not in self._known:
+            timing, plan = time_routine(
+                routine, self.machine, trips=trips, fresh_bytes=self._fresh_bytes
+            )
+            self._known[key] = _Timed(timing.seconds, timing, plan, routine)
         return self._known[key]
 
-    def durations(self, pipeline: Pipeline) -> Durations:
+    def durations(self, step: Step) -> Durations:
         def seconds(pieces: Iterable[tuple[int, int]], kind: int) -> float:
-            routines = ((pipeline.pieces[piece][kind], count) for piece, count in pieces)
-            return sum(
-                self._time(routine, count)[2] for routine, count in routines if routine.tasks
-            )
+            routines = ((step.pieces[piece][kind], count) for piece, count in pieces)
+            return sum(self.time(routine, n).seconds for routine, n in routines if routine.tasks)
 
-        passes = {
-            c: tuple(seconds(c, kind) for kind in range(UPDATE)) for c in set(pipeline.chunks)
-        }
-        updates = [
-            seconds(pipeline.held_by(stage).items(), UPDATE) for stage in range(pipeline.stages)
-        ]
-        send = (
-            collective_seconds(pipeline.send, self._hardware, self._devices)[1]
-            if pipeline.stages > 1
-            else 0.0
-        )
-        return Durations([passes[chunk] for chunk in pipeline.chunks], updates, send)
+        passes = {c: tuple(seconds(c, kind) for kind in range(UPDATE)) for c in set(step.chunks)}
+        updates = [seconds(step.held_by(stage).items(), UPDATE) for stage in range(step.stages)]
+        hardware, devices = self.machine.hardware, self.machine.devices
+        send = collective_seconds(step.send, hardware, devices)[1] if step.send else 0.0
+        return Durations([passes[chunk] for chunk in step.chunks], updates, send)
 
-    def timing(self, pipeline: Pipeline) -> Timing:
+    def timing(self, step: Step) -> Timing:
         """The rows of the stage that works longest. What it waits for is charged to its sends."""
-        durations, batches = self.durations(pipeline), pipeline.micro_batches
-        busy = [batches * durations.load(s) + durations.updates[s] for s in range(pipeline.stages)]
+        durations, batches = self.durations(step), step.micro_batches
+        busy = [batches * durations.load(s) + durations.updates[s] for s in range(step.stages)]
         stage = busy.index(max(busy))
-        calls: Counter[tuple[int, int, int]] = Counter()
-        for piece, count in (
-            entry for chunk in pipeline.chunks[stage :: pipeline.stages] for entry in chunk
-        ):
-            calls.update({(piece, kind, count): batches for kind in range(UPDATE)})
-        calls.update((piece, UPDATE, count) for piece, count in pipeline.held_by(stage).items())
+        kernels, collectives, bubble = [], [], 0.0
+        for (piece, kind, trips), runs in step.calls(stage).items():
+            timing = self.time(step.pieces[piece][kind], trips).timing
+            for kernel, times in timing.kernels:
+                kernels.append((kernel.repeated(runs * trips), Times(*(runs * t for t in times))))
+            for row, whole, exposed in timing.collectives:
+                collectives.append((row.repeated(runs * trips), runs * whole, runs * exposed))
+            bubble += runs * timing.bubble_seconds
+        if step.send:
+            waiting, sends = (
+                max(0.0, step_seconds(step, durations) - busy[stage]),
+                step.sends_of(stage),
+            )
+            collectives.append((step.send.repeated(sends), sends * durations.send, waiting))
+            with_free_links = step_seconds(step, durations._replace(send=0.0)) - busy[stage]
+            bubble += min(waiting, max(0.0, with_free_links))
+        return Timing(kernels, collectives, bubble)
 
-        result = Timing([], [], 0.0)
-        for (piece, kind, trips), runs in calls.items():
-            timing = self._time(pipeline.pieces[piece][kind], trips)[1]
-            result.kernels.extend(
-                (repeated_kernel(row, runs * trips), Times(*(runs * part for part in times)))
-                for row, times in timing.kernels
-            )
-            result.collectives.extend(
-                (repeated_collective(row, runs * trips), runs * whole, runs * exposed)
-                for row, whole, exposed in timing.collectives
-            )
-        waiting = max(0.0, step_seconds(pipeline, durations) - busy[stage])
-        bubble = step_seconds(pipeline, durations._replace(send=0.0)) - busy[stage]
-        sends = pipeline.sends_of(stage)
-        result.collectives.append(
-            (repeated_collective(pipeline.send, sends), sends * durations.send, waiting)
-        )
-        return result._replace(bubble_seconds=min(waiting, max(0.0, bubble)))
+
+class _Timed(NamedTuple):
+    seconds: float
+    timing: Timing
+    schedule: Schedule
+    routine: Routine  # kept, so that its `id` stays its own

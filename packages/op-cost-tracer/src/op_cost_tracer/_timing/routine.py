@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from op_cost_tracer._analysis.rows import Collective, KernelRow, Routine
 from op_cost_tracer._graph.work import HOST_COPIES
-from op_cost_tracer._hardware.profile import Hardware
 from op_cost_tracer._timing.collectives import collective_seconds
 from op_cost_tracer._timing.kernels import Times, kernel_times
+from op_cost_tracer._timing.machine import Machine
 from op_cost_tracer._timing.order import order_tasks
 from op_cost_tracer._timing.schedule import COMPUTE, Demand, Key, Schedule, schedule
 
@@ -33,16 +33,18 @@ class Timing(NamedTuple):
 
 
 def time_routine(
-    routine: Routine, hardware: Hardware, devices: int, *, trips: int = 1, fresh_bytes: int = 0
+    routine: Routine, machine: Machine, *, trips: int = 1, fresh_bytes: int = 0
 ) -> tuple[Timing, Schedule]:
     """Run a routine `trips` times in a row.
 
     `fresh_bytes` is the memory that a CPU must first get from the system.
     """
-    each_run = _kernel_run_times(routine.kernels, hardware, fresh_bytes)
-    links = [collective_seconds(row, hardware, devices) for row in routine.collectives]
+    each_run = _kernel_run_times(routine.kernels, machine, fresh_bytes)
+    links = [
+        collective_seconds(row, machine.hardware, machine.devices) for row in routine.collectives
+    ]
 
-    lost = 1 - hardware.efficiency.overlap
+    lost = 1 - machine.overlap
 
     def demand(key: Key) -> Demand:
         kind, number = key
@@ -85,7 +87,7 @@ def time_routine(
         for number, row in enumerate(routine.collectives)
     ]
     timing = Timing(kernels, collectives, bubble)
-    return _with_prefetching(timing, hardware, trips) if hardware.prefetch else timing, plan
+    return _with_prefetching(timing, machine, trips) if machine.hardware.prefetch else timing, plan
 
 
 def _typical_seconds(row: KernelRow) -> float:
@@ -97,8 +99,9 @@ def _mostly_computes(row: KernelRow) -> bool:
     return row.matmul_flops / _TYPICAL_FLOPS > row.bytes_moved / _TYPICAL_MEMORY
 
 
-def _with_prefetching(timing: Timing, hardware: Hardware, trips: int) -> Timing:
+def _with_prefetching(timing: Timing, machine: Machine, trips: int) -> Timing:
     """A TPU's compiler loads the next matmuls' weights on chip while it waits for a collective."""
+    hardware = machine.hardware
     each = hardware.prefetch / (hardware.memory_bandwidth * hardware.efficiency.memory)
     usable = [min(exposed, trips * row.runs * each) for row, _, exposed in timing.collectives]
     loading = sum(
@@ -106,25 +109,24 @@ def _with_prefetching(timing: Timing, hardware: Hardware, trips: int) -> Timing:
         for row, times in timing.kernels
         if row.kernel_class == "matmul" and not _mostly_computes(row)
     )
-    share = hardware.efficiency.overlap * min(1.0, loading / (sum(usable) or 1.0))
+    share = machine.overlap * min(1.0, loading / (sum(usable) or 1.0))
     pairs = zip(timing.collectives, usable, strict=True)
     return timing._replace(
         collectives=[(row, whole, exposed - share * gain) for (row, whole, exposed), gain in pairs]
     )
 
 
-def _kernel_run_times(
-    rows: Sequence[KernelRow], hardware: Hardware, fresh_bytes: int
-) -> list[Times]:
+def _kernel_run_times(rows: Sequence[KernelRow], machine: Machine, fresh_bytes: int) -> list[Times]:
     """The time of one run of each kernel, with the effects that depend on the whole step."""
+    hardware = machine.hardware
     runs = [kernel_times(row, hardware) for row in rows]
-    if hardware.efficiency.fusion:
+    if machine.fusion:
         # Elementwise work can hide inside matmuls only so far as there are matmuls.
         cover = sum(row.runs * _typical_seconds(row) for row in rows if _mostly_computes(row))
         rest = sum(
             row.runs * _typical_seconds(row) for row in rows if row.kernel_class == "elementwise"
         )
-        left = 1 - hardware.efficiency.fusion * min(1, cover / rest if rest else 0)
+        left = 1 - machine.fusion * min(1, cover / rest if rest else 0)
         runs = [
             Times(*(left * seconds for seconds in run))
             if row.kernel_class == "elementwise" and not row.matmul_flops

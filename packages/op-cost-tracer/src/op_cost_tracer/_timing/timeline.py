@@ -1,4 +1,4 @@
-"""A schedule as slices on tracks, for the Chrome trace and the page."""
+"""`Timeline`: the timed kernels and transfers of a step, on their resources."""
 
 from __future__ import annotations
 
@@ -9,87 +9,119 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from op_cost_tracer._analysis.costs import StepCosts
-from op_cost_tracer._analysis.pipeline import PASS_NAMES, UPDATE, Job, Pipeline
-from op_cost_tracer._analysis.rows import Collective, KernelRow
-from op_cost_tracer._hardware.profile import Hardware
-from op_cost_tracer._timing.pipeline import PipelineClock, TimedJob, simulate, simulated_count
+from op_cost_tracer._analysis.rows import Collective, KernelRow, Routine
+from op_cost_tracer._analysis.step import PASS_NAMES, UPDATE
+from op_cost_tracer._graph.work import HOST_COPIES
+from op_cost_tracer._hardware.profile import Profile
+from op_cost_tracer._software.software import Software
+from op_cost_tracer._timing.machine import Machine
+from op_cost_tracer._timing.pipeline import Clock, simulate, simulated_count
 from op_cost_tracer._timing.schedule import COMPUTE, SCHEDULED_TRIPS, Schedule
-from op_cost_tracer._timing.step import schedule_step
+
+_MMAP_THRESHOLD = 32 * 2**20  # the C library keeps smaller blocks for reuse
+# Loops nested deeper than this are one event, or their first trips would multiply without end.
+_MAX_DEPTH = 4
+TRANSFER, LATER_TRIPS = "transfer", "later trips of a loop"
 
 
-class Slice(NamedTuple):
-    track: str  # a resource of the schedule
+class Event(NamedTuple):
     start: float
     seconds: float
-    row: KernelRow | Collective | None  # None stands for the later trips of a loop
-    trips: int  # how many trips a slice without a row stands for
-    bytes: float  # sent, by a collective
+    kind: str  # a phase, a pass of a pipeline, TRANSFER or LATER_TRIPS
+    name: str
+    row: KernelRow | Collective | None = None
+    bytes: float = 0  # sent
 
 
-def timeline(step: StepCosts, hardware: Hardware) -> list[Slice]:
-    """The slices of a step with no pipeline. Those on one track do not overlap.
+class Tracks(NamedTuple):
+    events: dict[str, list[Event]]  # by resource, or by stage; those on one track do not overlap
+    micro_batches: int  # that are shown, which in a long pipeline are not all
 
-    A loop shows its first trips, and then one slice on each track for all the others. Contention
-    between kernels and transfers stretches the whole timeline evenly.
+
+class Timeline:
+    """A step's predicted run. Estimates, pages and traces are all read from this.
+
+    `kernels` and `collectives` are the rows of the stage that works longest, as in a `Timing`.
     """
-    timing, plan = schedule_step(step, hardware)
-    stretch = timing.seconds / plan.seconds if plan.seconds else 1.0
-    tracks: dict[str, list[tuple[int, Slice]]] = defaultdict(list)
-    for depth, piece in _slices(step, plan, 0.0, 0):
-        tracks[piece.track].append((depth, piece))
-    return [
-        piece._replace(start=piece.start * stretch, seconds=piece.seconds * stretch)
-        for track in tracks.values()
-        for piece in _without_overlap(track)
-    ]
+
+    def __init__(self, costs: StepCosts, hardware: Profile, software: Software) -> None:
+        self.machine, self._step = Machine(hardware, software, costs.devices), costs._step
+        # Each step gets its large outputs, and a large scratch heap, anew from the system.
+        heap = sum(buffer.bytes for buffer in costs.at_peak if buffer.kind == "temporary")
+        outputs = (buffer.bytes for buffer in costs.at_peak if buffer.kind == "output")
+        fresh = sum(size for size in (heap, *outputs) if size >= _MMAP_THRESHOLD)
+        self._clock = Clock(self.machine, fresh if self._step.stages == 1 else 0)
+        timing = self._clock.timing(self._step)
+        self.kernels, self.collectives, self.bubble_seconds = timing
+        self.seconds = timing.seconds
+
+    def tracks(self, most_jobs: int) -> Tracks:
+        """Each stage's passes, up to about `most_jobs` of them, or with one stage, its kernels."""
+        step = self._step
+        if step.stages == 1:
+            return Tracks(self._resources(), 1)
+        count = simulated_count(step, most_jobs)
+        tracks: dict[str, list[Event]] = {}
+        for stage, jobs in enumerate(simulate(step, self._clock.durations(step), count)):
+            tracks[f"stage {stage}"] = events = []
+            for (kind, chunk, batch), start, seconds in jobs:
+                name = PASS_NAMES[kind] if kind == UPDATE else f"{PASS_NAMES[kind]} {batch}"
+                if kind != UPDATE and len(step.chunks) > step.stages:
+                    name += f", chunk {chunk}"
+                if seconds:
+                    events.append(Event(start, seconds, PASS_NAMES[kind], name))
+        return Tracks(tracks, count)
+
+    def _resources(self) -> dict[str, list[Event]]:
+        """A loop shows its first trips, and then one event on each track for all the others."""
+        seconds, _, plan, routine = self._clock.time(self._step.routine)
+        scale = seconds / plan.seconds if plan.seconds else 1.0  # for what a TPU prefetches
+        found: dict[str, list[tuple[int, Event]]] = defaultdict(list, {COMPUTE: []})
+        for resource, depth, event in _events(routine, plan, 0.0, 0):
+            found[resource].append((depth, event))
+        links = [name for name in found if name not in (COMPUTE, *HOST_COPIES)] or ["links"]
+        names = {COMPUTE: COMPUTE}
+        names |= {
+            name: f"communication ({name})" if links[1:] else "communication" for name in links
+        }
+        names |= {name: f"copies {name.replace('_', ' ')}" for name in HOST_COPIES if name in found}
+        return {
+            name: [
+                event._replace(start=event.start * scale, seconds=event.seconds * scale)
+                for event in _without_overlap(found[resource])
+            ]
+            for resource, name in names.items()
+        }
 
 
-def stage_timeline(
-    pipeline: Pipeline, hardware: Hardware, devices: int, most_jobs: int
-) -> list[list[TimedJob]]:
-    """The jobs of each stage. If there would be more than `most_jobs`, it has fewer micro-batches."""
-    durations = PipelineClock(hardware, devices).durations(pipeline)
-    stages = simulate(pipeline, durations, simulated_count(pipeline, most_jobs))
-    return [[job for job in jobs if job.seconds] for jobs in stages]
-
-
-def job_name(pipeline: Pipeline, job: Job) -> str:
-    kind, chunk, batch = job
-    if kind == UPDATE:
-        return PASS_NAMES[kind]
-    return f"{PASS_NAMES[kind]} {batch}" + f", chunk {chunk}" * (
-        len(pipeline.chunks) > pipeline.stages
-    )
-
-
-# Loops nested deeper than this are one slice, or their first trips would multiply without end.
-_MAX_DEPTH = 4
-
-
-def _slices(
-    step: StepCosts, plan: Schedule, start: float, depth: int
-) -> Iterator[tuple[int, Slice]]:
+def _events(
+    routine: Routine, plan: Schedule, start: float, depth: int
+) -> Iterator[tuple[str, int, Event]]:
+    """Each event with its resource, and with how many loops it lies in."""
     shown = min(plan.trips, SCHEDULED_TRIPS) if depth <= _MAX_DEPTH else 0
     for slot in plan.slots if shown else ():
         if slot.loop is not None:
             # A loop that waited for a busy link ran in the last part of its slot.
             begins = start + slot.start + slot.seconds - slot.loop.seconds
-            yield from _slices(step, slot.loop, begins, depth + (slot.loop.trips > 1))
+            yield from _events(routine, slot.loop, begins, depth + (slot.loop.trips > 1))
             continue
         kind, number = slot.key
-        row = (step.collectives if kind == "collective" else step._kernels)[number]
-        at = slot.start if slot.resource == COMPUTE else slot.earliest
-        yield depth, Slice(slot.resource, start + at, slot.seconds, row, 1, slot.bytes)
+        row = routine.collectives[number] if kind == "collective" else routine.kernels[number]
+        name = f"{row.layer}: {row.op if isinstance(row, Collective) else row.name}"
+        at, kind = (
+            (slot.start, row.phase) if slot.resource == COMPUTE else (slot.earliest, TRANSFER)
+        )
+        yield slot.resource, depth, Event(start + at, slot.seconds, kind, name, row, slot.bytes)
     if rest := plan.trips - shown:
-        share = rest / plan.trips
-        for track, busy in plan.busy.items():
-            at = start + plan.seconds - busy * share
-            yield depth, Slice(track, at, busy * share, None, rest, plan.sent[track] * share)
+        share, name = rest / plan.trips, f"{rest:,} more trips of the loop"
+        for resource, busy in plan.busy.items():
+            at, sent = start + plan.seconds - busy * share, plan.sent[resource] * share
+            yield resource, depth, Event(at, busy * share, LATER_TRIPS, name, None, sent)
 
 
-def _without_overlap(track: list[tuple[int, Slice]]) -> list[Slice]:
+def _without_overlap(track: list[tuple[int, Event]]) -> list[Event]:
     """Cut each transfer that runs beside a loop into pieces, which fill the loop's idle gaps."""
-    placed: list[Slice] = []
+    placed: list[Event] = []
     for _, piece in sorted(track, key=lambda entry: (-entry[0], entry[1].start)):
         index = bisect.bisect(placed, piece.start, key=lambda other: other.start)
         at, left, size = piece.start, piece.seconds, piece.bytes

@@ -31,6 +31,11 @@ def read_text(path: PathLike, *, limit: int) -> str:
     return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
 
 
+def names_a_file(text: str) -> bool:
+    """Whether a profile is given as a file, and not by a built-in name."""
+    return text.endswith(".toml") or os.sep in text or os.path.isfile(text)
+
+
 def read_json(path: PathLike, *, limit: int) -> dict[str, Any]:
     """The JSON object in a file of at most `limit` bytes."""
     text = read_text(path, limit=limit)

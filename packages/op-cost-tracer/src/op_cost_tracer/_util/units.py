@@ -60,7 +60,7 @@ def parse_amount(name: str, value: object) -> int:
 
 def write_quantity(value: float, unit: str) -> str:
     """Text that `parse_quantity` reads back as exactly `value`."""
-    number = Decimal(repr(value))
+    number = Decimal(str(value))
     if unit == "B" and value and value % 2**30 == 0:
         return f"{int(value) // 2**30} GiB"
     if unit == "B" and value and value % 2**20 == 0:

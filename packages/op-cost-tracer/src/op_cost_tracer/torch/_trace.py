@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import sys
@@ -25,7 +26,8 @@ from op_cost_tracer._graph.nodes import Graph
 from op_cost_tracer._graph.program import Lifetime, Program
 from op_cost_tracer._graph.regions import watcher
 from op_cost_tracer._graph.registry import RuleSet, declare_built_in
-from op_cost_tracer._report import Report, as_report
+from op_cost_tracer._public.report import Report, as_report
+from op_cost_tracer._software.software import Software, SoftwareLike, resolve_software
 from op_cost_tracer._util.garbage import gc_paused
 from op_cost_tracer.torch import _compat
 from op_cost_tracer.torch._abstract import AbstractTensor, tensors_in
@@ -49,7 +51,11 @@ FIRST_STEP = (
 
 
 def trace(
-    module_or_fn: Callable[..., Any], *, repeat: Any = None, strict: bool = False
+    module_or_fn: Callable[..., Any],
+    *,
+    repeat: Any = None,
+    strict: bool = False,
+    software: SoftwareLike = "torch-eager",
 ) -> Callable[..., Report]:
     """Find what a call of a module or function would cost, without running it.
 
@@ -61,6 +67,7 @@ def trace(
         repeat: The blocks to replay rather than trace one by one: their class, the `ModuleList`
             or `Sequential` that holds them, a list of those, or True for all such lists.
         strict: Raise `UnknownOpError` for an op with no rule, where the default is to warn.
+        software: What runs it: a `Software`, a preset's name, or the path of a TOML file.
 
     Returns:
         A function of the same arguments that returns a `Report`. It raises `DataDependentError`
@@ -81,13 +88,13 @@ def trace(
             f"trace: expected a module or a function, got {module_or_fn!r:.60}. "
             "Write trace(model)(*args)."
         )
-    blocks = check_repeat(repeat)
+    blocks, chosen = check_repeat(repeat), resolve_software(software)
 
     def traced(*args: Any, **kwargs: Any) -> Report:
         rules = RuleSet(strict=strict)
         report = TracedCall(rules, blocks).report(module_or_fn, args, kwargs)
         rules.warn()
-        return report
+        return dataclasses.replace(report, software=chosen)
 
     return traced
 
@@ -118,7 +125,9 @@ class TracedCall:
 
     def report(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
         with gc_paused(), _compat.unset_fake_temporarily():
-            return as_report(analyse(self._program(fn, args, kwargs)))
+            return as_report(
+                analyse(self._program(fn, args, kwargs)), Software.named("torch-eager")
+            )
 
     def _program(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]

@@ -5,22 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from argparse import Namespace
 from pathlib import Path
+from types import SimpleNamespace
 
 from op_cost_tracer._cli.commands.hardware import profiles_table
 from op_cost_tracer._cli.output import check_folder, write
-from op_cost_tracer._hardware.profile import Hardware, resolve, to_toml
-from op_cost_tracer._report import Report
+from op_cost_tracer._public.hardware import Hardware, resolve, to_toml
+from op_cost_tracer._public.report import Report
 from op_cost_tracer._util.units import parse_seconds
 
 
-def run(arguments: Namespace) -> int:
-    check_folder(arguments.output)
+def run(arguments: SimpleNamespace) -> int:
+    check_folder(arguments.file)
     adjusting = arguments.report or arguments.measured or arguments.hardware
     hardware = _adjusted(arguments) if adjusting else Hardware.calibrate(progress=True)
     names = (f"{hardware.name}{f'-{n}' * (n > 1)}.toml" for n in itertools.count(1))
-    path = arguments.output or next(name for name in names if not Path(name).exists())
+    path = arguments.file or next(name for name in names if not Path(name).exists())
     write(path, to_toml(hardware))
     if path != "-" and not path.startswith("/dev/"):
         write(
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _adjusted(arguments: Namespace) -> Hardware:
+def _adjusted(arguments: SimpleNamespace) -> Hardware:
     if not (arguments.report and arguments.measured):
         raise ValueError(
             "To adjust a profile, give both --report R.json and --measured TIME, like 910ms."

@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+import dataclasses
+from types import SimpleNamespace
 
-from op_cost_tracer._cli.output import given, output_format, say, to_terminal, typed_command, write
-from op_cost_tracer._cli.parser import FORMATS, MODEL_FLAGS
+from op_cost_tracer._cli.output import given, output_format, say, show, write
 from op_cost_tracer._cli.user_file import is_user_file
-from op_cost_tracer._hardware.profile import resolve
-from op_cost_tracer._planning.advice import flags_that_fit
+from op_cost_tracer._options.declare import defaults_of
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._planning.advice import advise
 from op_cost_tracer._planning.fit import fit
-from op_cost_tracer._planning.render import PlanView
+from op_cost_tracer._planning.frameworks import translations
+from op_cost_tracer._render.plans import PlanView
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: SimpleNamespace) -> int:
     if is_user_file(arguments.model):
         raise ValueError(
             "fit takes a named model. For your own step, call op_cost_tracer.fit from Python."
         )
-    form, hardware = output_format(arguments, FORMATS), resolve(arguments.hardware)
-    result = fit(
-        arguments.model, hardware, arguments.devices, progress=True, **given(arguments, MODEL_FLAGS)
+    form, flags = (
+        output_format(arguments, ("table", "json", "html")),
+        given(arguments, defaults_of(Options)),
     )
-    advice = ""
-    if (nearest := result.nearest) and form != "json":
-        step = {key: value for key, value in nearest.report.settings.items() if key != "model"}
-        advice = flags_that_fit(arguments.model, step, nearest.report, hardware)
-    view = PlanView(result, arguments.top, arguments.hardware, advice)
-    if form == "table":
-        write(arguments.output, view.text(terminal=to_terminal(arguments)))
+    result = fit(arguments.model, arguments.hardware, arguments.devices, progress=True, **flags)
+    shown = [result.nearest] if result.nearest else result.plans[: arguments.top or 10]
+    needs_advice = result.nearest and form != "json"
+    view = PlanView(
+        candidates=[(dataclasses.asdict(c.plan), c.report, c.estimate) for c in shown],
+        count=len(result.plans),
+        fewest_devices=result.fewest_devices,
+        notes=result.notes,
+        hardware=arguments.hardware,
+        frameworks=translations(shown[0].report),
+        advice=advise(arguments.model, shown[0].report, otherwise="") if needs_advice else "",
+    )
+    if form == "json":
+        write(arguments.file, view.json())
     else:
-        write(
-            arguments.output, view.json() if form == "json" else view.html(typed_command(arguments))
-        )
+        show(arguments, form, view.blocks(), again=True)
     if arguments.require_fit and not result.plans:
         say("failed", view.verdict())
         return 1

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+from types import SimpleNamespace
 
 from op_cost_tracer._cli.output import write
-from op_cost_tracer._hardware.profile import Hardware, resolve, to_toml
-from op_cost_tracer._render.text import render, table
+from op_cost_tracer._public.hardware import Hardware, resolve, to_toml
+from op_cost_tracer._render.blocks import text_table
+from op_cost_tracer._render.text import text
 from op_cost_tracer._timing.kernels import peak
 from op_cost_tracer._util.units import format_bytes
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: SimpleNamespace) -> int:
     if arguments.name:
         write(None, to_toml(resolve(arguments.name)))
     else:
@@ -30,4 +31,6 @@ def profiles_table(profiles: list[Hardware]) -> str:
         ]
         for profile in profiles
     ]
-    return render([table(["name", "bf16 TFLOP/s", "memory", "bandwidth", "link"], rows)])
+    return text(
+        [text_table("profiles", "", ["name", "bf16 TFLOP/s", "memory", "bandwidth", "link"], rows)]
+    )

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+from types import SimpleNamespace
 
-from op_cost_tracer._cli.output import write
+from op_cost_tracer._cli.output import show
 from op_cost_tracer._models.families.registry import KNOWN_FAMILIES, read_architecture
-from op_cost_tracer._render.text import plain, render, table
-from op_cost_tracer._util.presets import PRESETS
+from op_cost_tracer._options.presets import PRESETS
+from op_cost_tracer._render.blocks import text_table
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: SimpleNamespace) -> int:
     rows = []
     for name, config in sorted(PRESETS.items()):
         arch = read_architecture(config, name)
@@ -18,16 +18,10 @@ def run(arguments: Namespace) -> int:
         rows.append(
             [name, config["model_type"], str(len(arch.layers)), total, active * (active != total)]
         )
-    families = f"A config.json, its folder or a hub id works too. These families are built in: {', '.join(sorted(KNOWN_FAMILIES))}."
-    presets = table(["preset", "family", "layers", "parameters", "active"], rows, left=2)
-    write(
-        None,
-        render(
-            [
-                presets,
-                plain(families),
-                plain("Others are traced through transformers, on one device."),
-            ]
-        ),
+    hint = (
+        "A config.json, its folder or a hub id works too. These families are built in: "
+        f"{', '.join(sorted(KNOWN_FAMILIES))}. Others are traced through transformers, on one device."
     )
+    headers = ["preset", "family", "layers", "parameters", "active"]
+    show(arguments, "table", [text_table("presets", "", headers, rows, hint=hint)])
     return 0

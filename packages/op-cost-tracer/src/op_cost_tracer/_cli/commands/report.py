@@ -6,70 +6,74 @@ import contextlib
 import dataclasses
 import sys
 import warnings
-from argparse import Namespace
-from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
-from op_cost_tracer._cli.output import given, output_format, say, to_terminal, write
-from op_cost_tracer._cli.parser import MODEL_FLAGS, REPORT_FORMATS
+from op_cost_tracer._cli.output import given, output_format, say, show, write
 from op_cost_tracer._cli.user_file import is_user_file, trace_user_file
 from op_cost_tracer._formats.report_file import to_json
 from op_cost_tracer._graph.registry import UnknownOpWarning
-from op_cost_tracer._hardware.profile import resolve
-from op_cost_tracer._models.api import trace_model
+from op_cost_tracer._options.declare import defaults_of
+from op_cost_tracer._options.model import Options
 from op_cost_tracer._planning.advice import advise
+from op_cost_tracer._public.hardware import resolve
+from op_cost_tracer._public.report import Report
 from op_cost_tracer._render.flags import flag
-from op_cost_tracer._render.report_page import to_html
+from op_cost_tracer._render.report import page_blocks, table_blocks
 from op_cost_tracer._render.spreadsheet import to_csv
 from op_cost_tracer._render.summary import verdict
-from op_cost_tracer._render.terminal import to_text
+from op_cost_tracer._software.software import resolve_software
+from op_cost_tracer._steps.api import trace_model
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: SimpleNamespace) -> int:
     warnings.simplefilter("always", UnknownOpWarning)
-    form, flags = output_format(arguments, REPORT_FORMATS), given(arguments, MODEL_FLAGS)
+    form, by = (
+        output_format(arguments, ("table", "json", "csv", "html", "trace")),
+        arguments.by or "layer",
+    )
     _refuse_idle_flags(arguments, form)
     hardware = None if arguments.hardware is None else resolve(arguments.hardware)
-    named = not is_user_file(arguments.model)
-    if named:
-        report = trace_model(arguments.model, **flags)
-    elif flags:
-        raise ValueError(
-            f"{flag(next(iter(flags)))} is for named models, but {arguments.model} builds its own step. Leave it out."
-        )
+    flags, named = given(arguments, defaults_of(Options)), not is_user_file(arguments.model)
+    report = (
+        trace_model(arguments.model, **flags) if named else _user_report(arguments.model, flags)
+    )
+    report = report.on(hardware) if hardware else report
+    fits = report.estimate is None or report.estimate.fits
+    if named and not fits and form in ("table", "html"):
+        report = dataclasses.replace(report, _advice=advise(arguments.model, report))
+    if form == "table":
+        show(arguments, form, table_blocks(report, by))
+    elif form == "html":
+        show(arguments, form, page_blocks(report, arguments.hardware))
+    elif form == "csv":
+        write(arguments.file, to_csv(report, by))
     else:
-        # What the user's file prints must not end up in the report.
-        with contextlib.redirect_stdout(sys.stderr):
-            report = dataclasses.replace(
-                trace_user_file(arguments.model), settings={"model": arguments.model}
-            )
-    fits = True
-    if hardware is not None:
-        report = report.on(hardware)
-        fits = bool(report.estimate and report.estimate.fits)
-        if named and form in ("table", "html") and not fits:
-            report = dataclasses.replace(
-                report, _advice=advise(arguments.model, flags, report, hardware)
-            )
-    renderers: dict[str, Callable[[], str]] = {
-        "table": lambda: to_text(report, arguments.by, terminal=to_terminal(arguments)),
-        "json": lambda: to_json(report),
-        "csv": lambda: to_csv(report, arguments.by),
-        "html": lambda: to_html(report, arguments.hardware),
-        "trace": report.to_chrome_trace,
-    }
-    write(arguments.output, renderers[form]())
+        write(arguments.file, to_json(report) if form == "json" else report.to_chrome_trace())
     if arguments.require_fit and not fits:
         say("failed", verdict(report) or "")
         return 1
     return 0
 
 
-def _refuse_idle_flags(arguments: Namespace, form: str) -> None:
-    if arguments.by_given and form not in ("table", "csv"):
+def _user_report(model: str, flags: dict[str, Any]) -> Report:
+    for name in flags.keys() - {"software"}:
+        raise ValueError(
+            f"{flag(name)} is for named models, but {model} builds its own step. Leave it out."
+        )
+    # What the user's file prints must not end up in the report.
+    with contextlib.redirect_stdout(sys.stderr):
+        report = trace_user_file(model)
+    software = resolve_software(flags.get("software", report.software))
+    return dataclasses.replace(report, software=software, settings={"model": model, **flags})
+
+
+def _refuse_idle_flags(arguments: SimpleNamespace, form: str) -> None:
+    if arguments.by and form not in ("table", "csv"):
         raise ValueError(
             f"--by has no effect with --format {form}. Leave it out, or use table or csv."
         )
-    if arguments.hardware and form == "csv" and arguments.by != "layer":
+    if arguments.hardware and form == "csv" and arguments.by not in (None, "layer"):
         raise ValueError(
             f"--hardware has no effect on a CSV by {arguments.by}, as only layers have times. Leave it out."
         )

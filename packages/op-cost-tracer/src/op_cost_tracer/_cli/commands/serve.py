@@ -2,57 +2,38 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
-from typing import Any
+from types import SimpleNamespace
 
-from op_cost_tracer._cli.output import given, output_format, say, to_terminal, write
-from op_cost_tracer._cli.parser import FORMATS
+from op_cost_tracer._cli.output import given, output_format, say, show, write
+from op_cost_tracer._options.declare import defaults_of
+from op_cost_tracer._options.serving import Goals, ServeOptions
+from op_cost_tracer._render.serving import search_blocks, serving_blocks
 from op_cost_tracer._serving.api import serve
-from op_cost_tracer._serving.deployment import SETTINGS
 from op_cost_tracer._serving.limits import Limits
 from op_cost_tracer._serving.plans import plans_to_json
-from op_cost_tracer._serving.render import plans_text, serving_text
 from op_cost_tracer._serving.result import to_json
 from op_cost_tracer._serving.search import plan_serving
 
 
-def run(arguments: Namespace) -> int:
-    form = output_format(arguments, FORMATS)
-    # The flag --output is a request's length, so here the file has only its short flag.
-    settings = given(
-        arguments,
-        (*(name for name in SETTINGS if name != "output"), "mesh", "experts_over", "rate"),
-    )
-    settings["output"] = arguments.output_tokens
-    goals = given(arguments, ("max_ttft", "max_tpot", "percentile", "devices"))
+def run(arguments: SimpleNamespace) -> int:
+    form = output_format(arguments, ("table", "json", "html"))
+    options, goals = (given(arguments, defaults_of(struct)) for struct in (ServeOptions, Goals))
     if goals and arguments.concurrency is None:
-        return _search(arguments, form, settings | goals)
-    if arguments.devices:
+        found = plan_serving(arguments.model, arguments.hardware, progress=True, **options, **goals)
+        data, blocks, failure = plans_to_json(found), search_blocks(**vars(found)), found.failure
+    elif arguments.devices:
         raise ValueError(
             "--devices asks for a search, which finds the concurrency. Leave one out, or give --mesh."
         )
-    limits = Limits.checked(arguments.max_ttft, arguments.max_tpot, arguments.percentile)
-    serving = serve(
-        arguments.model, arguments.hardware, concurrency=arguments.concurrency, **settings
-    )
-    if form == "table":
-        write(arguments.output, serving_text(serving, terminal=to_terminal(arguments)))
     else:
-        write(arguments.output, to_json(serving) if form == "json" else serving.to_html())
-    if not (met := limits.met_by(serving)):
-        say("failed", limits.failure([serving]))
-    return int(not met)
-
-
-def _search(arguments: Namespace, form: str, settings: dict[str, Any]) -> int:
-    found = plan_serving(arguments.model, arguments.hardware, progress=True, **settings)
-    if form == "table":
-        write(
-            arguments.output,
-            plans_text(found.plans, found.failure, found.notes, terminal=to_terminal(arguments)),
-        )
+        limits = Limits.of(Goals(**goals))
+        serving = serve(arguments.model, arguments.hardware, **options)
+        data, blocks = to_json(serving), serving_blocks(serving)
+        failure = None if limits.met_by(serving) else limits.failure([serving])
+    if form == "json":
+        write(arguments.file, data)
     else:
-        write(arguments.output, plans_to_json(found) if form == "json" else found.to_html())
-    if found.failure and (form != "table" or arguments.output):
-        say("failed", found.failure)
-    return int(not found.plans)
+        show(arguments, form, blocks)
+    if failure:
+        say("failed", failure)
+    return 1 if failure else 0

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from op_cost_tracer._graph.regions import kernel, region
+from op_cost_tracer._graph.regions import kernel, region, with_role
+from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._models.kernels import fused
 from op_cost_tracer._models.parallelism import Parallelism
 from op_cost_tracer._models.parts import Groups
@@ -46,7 +47,8 @@ def _local(x: Array, ids: Array, run: RunExperts, count: int) -> tuple[Array, Ar
             groups = Groups(jnp.bincount(ids.ravel(), length=count), ids.ravel()[order])
             sources, places = order // ids.shape[1], jnp.argsort(order).reshape(ids.shape)
         rows = x[sources]
-    return run(rows, groups), places
+    with with_role(KernelRole.EXPERTS):
+        return run(rows, groups), places
 
 
 def _remote(

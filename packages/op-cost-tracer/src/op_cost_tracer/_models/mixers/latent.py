@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from op_cost_tracer._graph.regions import kernel, region
+from op_cost_tracer._graph.regions import kernel, region, with_role
+from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._models import kernels
 from op_cost_tracer._models.mixers.attend import attend
 from op_cost_tracer._models.mixers.softmax import (
@@ -143,7 +144,7 @@ class LatentAttention:
                 kernels.rotate(y, *step.rotary[self.rotary_width])
                 for y in (q, k_rotary[:, :, None])
             )
-        with region("cache"):
+        with with_role(KernelRole.STATE, "cache"):
             entry = jnp.concatenate([k_rotary[:, :, 0], latent], -1)
         if cache.decoding:
             cache.write(0, entry, step.position)
@@ -151,7 +152,7 @@ class LatentAttention:
             cache.keep(entry)
         selected = None
         if self.indexer and self.top_keys:
-            with region("indexer"):
+            with with_role(KernelRole.INDEXER, "indexer"):
                 selected = self.indexer.select(
                     step, params.child("indexer"), x, query, cache, self.top_keys
                 )
@@ -172,7 +173,7 @@ class LatentAttention:
         self, step: StepContext, params: Bound, q: Array, cache: LayerCache, selected: Array | None
     ) -> Array:
         def expand(y: Array, subscripts: str, columns: slice) -> Array:
-            with region("kv_up"), kernel():
+            with with_role(KernelRole.STATE, "kv_up"), kernel():
                 up = params.matrix("kv_up").reshape(self.latent_width, q.shape[2], -1)
                 return jnp.einsum(subscripts, y, up[..., columns])
 

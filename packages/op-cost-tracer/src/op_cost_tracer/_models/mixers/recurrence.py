@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from op_cost_tracer._graph.regions import kernel, region
+from op_cost_tracer._graph.regions import kernel, with_role
+from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._models import kernels
 from op_cost_tracer._models.parts import Bound, CacheArray, LayerCache
 from op_cost_tracer._models.weights import Params
@@ -39,7 +40,7 @@ def convolve(params: Bound, x: Array, cache: LayerCache) -> Array:
         y = sum(padded[:, i : i + length] * weights["taps"][i].astype(x.dtype) for i in range(taps))
         return jax.nn.silu(y + weights["bias"].astype(x.dtype) if "bias" in weights else y)
 
-    with region("convolution"):
+    with with_role(KernelRole.STATE, "convolution"):
         before = (
             cache.read(0) if cache.decoding else jnp.zeros((len(x), history, x.shape[2]), x.dtype)
         )
@@ -67,7 +68,7 @@ def recur(
     width), and the decay and `beta` are (batch, token, group, head).
     """
     shape = (len(q), *v.shape[2:4], k.shape[-1], v.shape[-1])
-    with region("core"), kernel("scan"):
+    with with_role(KernelRole.STATE, "core"), kernel("scan"):
         state = cache.read(1).reshape(shape) if cache.decoding else jnp.zeros(shape, jnp.float32)
         run = kernels.saves_inputs(functools.partial(_in_chunks, min(chunk, q.shape[1])))
         state, y = run(state, (q, k, v, log_decay, beta))

@@ -18,7 +18,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from op_cost_tracer._graph.formulas import causal_density
-from op_cost_tracer._graph.regions import kernel, region, uncounted
+from op_cost_tracer._graph.regions import kernel, uncounted, with_role
+from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._models.parts import StepContext
 
 
@@ -130,5 +131,8 @@ flash.defvjp(_flash_forward, flash_backward)
 @contextlib.contextmanager
 def decode_kernel(step: StepContext) -> Iterator[None]:
     """The region in which one token attends to the cache."""
-    with region("core"), kernel("attention") if step.flash else contextlib.nullcontext():
+    with (
+        with_role(KernelRole.STATE, "core"),
+        kernel("attention") if step.flash else contextlib.nullcontext(),
+    ):
         yield

@@ -1,0 +1,37 @@
+"""The figures of `serve` as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+LATENCIES = {
+    "time_to_first_token": "time to first token (TTFT)",
+    "time_per_token": "time per token (TPOT)",
+}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Figures:
+    """The fields of a `Serving`, which documents them. They are its stored form, so a new one needs a default."""
+
+    time_to_first_token: float
+    time_per_token: float
+    percentiles: dict[str, dict[int, float]]
+    tokens_per_second: float
+    requests_per_second: float
+    concurrency: float
+    max_concurrency: int
+    limited_by: str
+    preemptions: float
+    cost_per_million_tokens: float | None
+    mesh: dict[str, int]
+    devices: int
+    weight_bytes: int
+    cache_bytes: int
+    hardware: str
+    settings: dict[str, Any]
+    vllm_flags: list[str]
+    reserved_bytes: int = 0
+    assumptions: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)

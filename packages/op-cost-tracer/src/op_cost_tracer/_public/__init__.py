@@ -1,0 +1,1 @@
+"""The public fronts, which tie the layers below them together: `Hardware`, `Report` and `trace`."""

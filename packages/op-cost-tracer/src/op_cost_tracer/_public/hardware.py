@@ -1,0 +1,179 @@
+"""`Hardware`: the public front for a profile, its file and its calibration."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import tomli_w
+
+from op_cost_tracer._hardware.profile import (
+    Profile,
+    built_in,
+    built_in_names,
+    load_profile,
+    to_stored,
+)
+from op_cost_tracer._hardware.slowdown import RATES, find_slowdown, slowed
+from op_cost_tracer._util.checks import check_number
+from op_cost_tracer._util.files import PathLike, names_a_file, write_text
+from op_cost_tracer._util.toml_form import Origin
+from op_cost_tracer._util.units import format_seconds
+
+# From predicting each source's published runs from one of them. See docs/accuracy.md.
+_ADJUSTED_ERROR, _ADJUSTED_ERROR_WITH_EXPERTS = 0.2, 0.9
+
+
+class _Predicts(Protocol):
+    """A `Report`, which holds a `Hardware` in its turn."""
+
+    def predict(self, hardware: Hardware) -> Any: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Profile):
+    """One kind of device. Get one from `named`, `load` or `calibrate`, or construct it.
+
+    Args:
+        name: what reports call it.
+        description: free text.
+        platform: "gpu" or "tpu", or "" for any other.
+        memory: the bytes of device memory that a program can use.
+        memory_bandwidth: bytes a second.
+        cache: a kernel that moves no more than this many bytes runs at `cache_bandwidth`.
+        cache_bandwidth: bytes a second.
+        prefetch: the bytes of weights that can be loaded on chip while a collective is waited for.
+        paging_bandwidth: bytes a second when new memory is first touched. Only a CPU has one.
+        host_bandwidth: bytes a second between the device and its host, in each direction.
+        launch: seconds to launch one kernel.
+        matmul: peak FLOP/s of dense matmuls, by dtype. "float32" is at JAX's default precision,
+            and "float32_high" and "float32_highest" are at those.
+        vector: peak FLOP/s of elementwise arithmetic, by dtype.
+        links: how devices are connected. A program with collectives needs it.
+        efficiency: the shares of these peaks that programs reach.
+        sources: where the figures come from, as free text by field.
+        provenance: for each field, such as "efficiency.matmul", whether its figure is from a
+            "sheet", "measured" on kernels, "fitted" to whole steps or "guessed".
+        error: nine measured steps in ten lie within a factor of 1 + `error` of their estimates.
+            The default is for a profile that no run checks.
+        error_with_experts: the same for steps with experts, whose software differs more.
+
+    >>> Hardware.named("h100-sxm").matmul["bfloat16"] / 1e12
+    989.0
+    """
+
+    @staticmethod
+    def names() -> list[str]:
+        """The names of the built-in profiles, sorted."""
+        return built_in_names()
+
+    @classmethod
+    def named(cls, name: str) -> Hardware:
+        """Get a built-in profile.
+
+        Args:
+            name: one of `Hardware.names()`, or a short form such as "h100" or "v5e".
+
+        Returns:
+            That profile.
+
+        Raises:
+            ValueError: there is no such profile. The message suggests the nearest.
+        """
+        return cls(**vars(built_in(name)))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Hardware:
+        """Read a profile.
+
+        Args:
+            path: a TOML file, as `save` or `op-cost hardware NAME` writes it.
+
+        Returns:
+            The profile. If the file gives no name, it is named after the file.
+
+        Raises:
+            OSError: the file cannot be read.
+            ValueError: it is not TOML, has a newer version, or has a bad or missing field.
+        """
+        return cls(**vars(load_profile(path)))
+
+    def save(self, path: PathLike) -> None:
+        """Write the profile as TOML, which every later release loads.
+
+        Args:
+            path: the file to create or replace.
+
+        Raises:
+            OSError: the file cannot be written. An existing one is then left as it was.
+        """
+        write_text(path, to_toml(self))
+
+    def adjusted(self, report: _Predicts, seconds: float) -> Hardware:
+        """Fit the profile to your own software, from one step that you measured.
+
+        Much of an estimate's error comes from how well a framework runs a model on the device. That
+        carries over to the model's other settings, but hardly to other models.
+
+        Args:
+            report: the `Report` of that step.
+            seconds: the time that it took on this hardware.
+
+        Returns:
+            A copy whose efficiencies and latencies are scaled so that it predicts `seconds`.
+
+        Raises:
+            TypeError: `report` is not a report, or `seconds` is not a number.
+            ValueError: the device could not be that fast, or it is over 1,000 times slower
+                than predicted. Then the report is probably of another step.
+        """
+        if not callable(getattr(report, "predict", None)):
+            raise TypeError(f"Hardware.adjusted: report must be a Report, got {report!r:.60}.")
+        seconds = check_number("Hardware.adjusted", "seconds", seconds)
+        slowdown = find_slowdown(lambda by: report.predict(slowed(self, by)).seconds, seconds)
+        note = f"Efficiencies and latencies are scaled to a measured step of {format_seconds(seconds)}."
+        fitted = [f"efficiency.{name}" for name in RATES] + ["launch"]
+        origins: dict[str, Origin] = dict.fromkeys(fitted, "fitted")
+        return dataclasses.replace(
+            slowed(self, slowdown),
+            sources={**self.sources, "adjusted": note},
+            provenance={**self.provenance, **origins},
+            error=min(self.error, _ADJUSTED_ERROR),
+            error_with_experts=min(self.error_with_experts, _ADJUSTED_ERROR_WITH_EXPERTS),
+        )
+
+    @classmethod
+    def calibrate(cls, *, progress: bool = False) -> Hardware:
+        """Measure JAX's default device. This takes some seconds, and needs a quiet machine.
+
+        Args:
+            progress: show a progress bar, if standard error is a terminal.
+
+        Returns:
+            A profile whose peaks are the rates that the device reached.
+        """
+        # This needs JAX, which takes a second to load.
+        from op_cost_tracer._calibrate import calibrate
+
+        return cls(**vars(calibrate(progress=progress)))
+
+
+def to_toml(hardware: Hardware) -> str:
+    return tomli_w.dumps(to_stored(hardware))
+
+
+HardwareLike = Hardware | PathLike
+
+
+def resolve(hardware: HardwareLike) -> Hardware:
+    """The profile that a `hardware` argument means: a `Hardware`, a built-in name or a file."""
+    if isinstance(hardware, Hardware):
+        return hardware
+    if not isinstance(hardware, str | os.PathLike):
+        raise TypeError(
+            f"hardware must be a Hardware, a name such as 'h100-sxm' or a path, got {hardware!r}."
+        )
+    text = os.fspath(hardware)
+    return Hardware.load(text) if names_a_file(text) else Hardware.named(text)

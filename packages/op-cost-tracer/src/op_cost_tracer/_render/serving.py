@@ -1,0 +1,179 @@
+"""The results of `serve` and `plan_serving`, as blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from op_cost_tracer._formats.serving_figures import LATENCIES, Figures
+from op_cost_tracer._options.serving import PERCENTILES
+from op_cost_tracer._render import blocks
+from op_cost_tracer._render.blocks import Blocks
+from op_cost_tracer._render.flags import command, quoted
+from op_cost_tracer._util.units import format_amount, format_bytes, format_mesh, format_seconds
+
+_MOST_ROWS = 10
+
+
+def _title(figures: Figures) -> str:
+    given = figures.settings
+    lengths = (
+        f"{given['input']:,} tokens in and {given['output']:,} out"
+        if "input" in given
+        else "requests from a log"
+    )
+    return f"{given['model']} on {figures.hardware} under {given.get('engine', 'vllm')}, {lengths}"
+
+
+def _mesh(figures: Figures) -> str:
+    whole = " (whole experts)" if "experts_over" in figures.settings else ""
+    return (format_mesh(figures.mesh) or "one device") + whole
+
+
+def _verdict(figures: Figures) -> str:
+    then = (
+        f", then one every {format_seconds(figures.time_per_token)}"
+        if figures.time_per_token
+        else ""
+    )
+    return (
+        f"The first token comes after {format_seconds(figures.time_to_first_token)}{then}, "
+        f"at {format_amount(figures.tokens_per_second)} tokens/s in all."
+    )
+
+
+def _facts(figures: Figures) -> list[tuple[str, str]]:
+    each, cost = (
+        format_amount(figures.tokens_per_second / figures.devices),
+        figures.cost_per_million_tokens,
+    )
+    return [
+        ("devices", f"{figures.devices:,} ({_mesh(figures)})" if figures.devices > 1 else "1"),
+        ("output tokens/s", f"{format_amount(figures.tokens_per_second)} ({each} a device)"),
+        (
+            "requests/s",
+            f"{format_amount(figures.requests_per_second)}, with {format_amount(figures.concurrency)} in the server",
+        ),
+        ("most requests", f"{figures.max_concurrency:,} at once, limited by {figures.limited_by}"),
+        (
+            "memory a device",
+            f"weights {format_bytes(figures.weight_bytes)}, room for KV cache {format_bytes(figures.cache_bytes)}"
+            + (
+                f", reserved {format_bytes(figures.reserved_bytes)}"
+                if figures.reserved_bytes
+                else ""
+            ),
+        ),
+        ("preemptions", f"{figures.preemptions:.2g} a request" if figures.preemptions else ""),
+        ("cost", f"{format_amount(cost)} a million output tokens" if cost else ""),
+    ]
+
+
+def _commands(figures: Figures) -> list[tuple[str, list[str]]]:
+    replicas = figures.mesh.get("dp", 1)
+    separate = replicas > 1 and f"--data-parallel-size {replicas}" not in figures.vllm_flags
+    separate |= replicas > 1 and "ep" in figures.mesh
+    return [
+        (
+            f"To run it with vLLM, start {replicas:,} of these:"
+            if separate
+            else "To run it with vLLM:",
+            [f"vllm serve {quoted(figures.settings['model'])}", *figures.vllm_flags],
+        ),
+        ("To see these figures:", command("serve", figures.settings, figures.hardware)),
+    ]
+
+
+def serving_blocks(
+    figures: Figures, verdict: str = "", more: Blocks = (), notes: Sequence[str] = ()
+) -> Blocks:
+    """For the best plan of a search, the other arguments are the search's."""
+    sentence = blocks.uncertain(verdict or _verdict(figures), figures.doubts)
+    headers = ["latency", "mean", *(f"p{rank}" for rank in PERCENTILES)]
+    rows = [
+        [title, *map(format_seconds, [getattr(figures, name), *figures.percentiles[name].values()])]
+        for name, title in LATENCIES.items()
+    ]
+    return [
+        blocks.summary(_title(figures), sentence, "fits", _facts(figures), figures.doubts),
+        *more,
+        blocks.text_table("latency", "Latency", headers, rows, narrow=("mean", "p90", "p99")),
+        blocks.notes([*notes, *figures.assumptions]),
+        blocks.commands(_commands(figures)),
+    ]
+
+
+def search_blocks(
+    plans: Sequence[Figures], tried: Sequence[Figures], failure: str | None, notes: Sequence[str]
+) -> Blocks:
+    chart = _frontier_chart(tried, plans[0] if plans else None)
+    if not plans:
+        return [
+            blocks.summary(_title(tried[0]), failure, "fails", [], []),
+            chart,
+            blocks.notes(notes),
+        ]
+    rows = [
+        {
+            "mesh": _mesh(plan),
+            "devices": f"{plan.devices:,}",
+            "requests": format_amount(plan.concurrency),
+            "TTFT": format_seconds(plan.time_to_first_token),
+            "TPOT": format_seconds(plan.time_per_token),
+            "tokens/s/device": format_amount(plan.tokens_per_second / plan.devices),
+            **({"cost/M": format_amount(cost)} if (cost := plan.cost_per_million_tokens) else {}),
+        }
+        for plan in plans[:_MOST_ROWS]
+    ]
+    cells, narrow = [list(row.values()) for row in rows], ("TPOT", "tokens/s/device")
+    ranked = blocks.text_table(
+        "plans", "Plans that meet the limits", list(rows[0]), cells, narrow=narrow
+    )
+    return serving_blocks(plans[0], _plan_verdict(plans[0]), [chart, ranked], notes)
+
+
+def _plan_verdict(best: Figures) -> str:
+    machines = f"{best.devices:,} × {best.hardware}, as {_mesh(best)}"
+    if rate := best.settings.get("rate"):
+        return f"{rate:g} requests a second need {machines}."
+    if "concurrency" not in best.settings:
+        return f"The log is served by {machines}."
+    return (
+        f"The best is {_mesh(best)} with {best.settings['concurrency']:,} requests at once: "
+        f"{format_amount(best.tokens_per_second)} tokens/s, or {format_amount(best.requests_per_second)} requests/s."
+    )
+
+
+def frontier(points: Sequence[tuple[float, float]]) -> set[int]:
+    """The positions of the points that no other beats on both axes."""
+    found, highest = set(), -math.inf
+    for index in sorted(range(len(points)), key=points.__getitem__, reverse=True):
+        if points[index][1] > highest:
+            found.add(index)
+            highest = points[index][1]
+    return found
+
+
+def _frontier_chart(tried: Sequence[Figures], chosen: Figures | None) -> blocks.Block:
+    # With one token an answer, a user's speed is that of the first.
+    places = [
+        (1 / (f.time_per_token or f.time_to_first_token), f.tokens_per_second / f.devices)
+        for f in tried
+    ]
+    best = frontier(places)
+    points = [
+        blocks.Point(
+            *place,
+            label=f"{_mesh(f)}, {format_amount(f.concurrency)} requests at once: TTFT {format_seconds(f.time_to_first_token)}, TPOT {format_seconds(f.time_per_token)}",
+            group="chosen plan" if f is chosen else "frontier" if number in best else "other loads",
+            on_line=number in best,
+        )
+        for number, (f, place) in enumerate(zip(tried, places, strict=True))
+    ]
+    return blocks.scatter(
+        "frontier",
+        "Throughput against each user's speed",
+        "tokens/s for each user",
+        "tokens/s for each device",
+        points,
+    )

@@ -1,0 +1,1 @@
+"""How a step is run: the frameworks and serving engines, and their presets."""

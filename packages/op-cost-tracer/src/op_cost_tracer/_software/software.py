@@ -1,0 +1,202 @@
+"""`Software`: what a framework or a serving engine adds to a step's time and memory."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from op_cost_tracer._util import toml_form
+from op_cost_tracer._util.checks import check_choice
+from op_cost_tracer._util.files import PathLike, names_a_file, write_text
+from op_cost_tracer._util.toml_form import Bytes, Count, Origin, PositiveShare, Seconds, Share
+
+VERSION = 1
+PRESETS = Path(__file__).with_name("presets")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """How the software runs on one kind of device. docs/software.md describes the fields."""
+
+    overlap: Share = 0.8
+    fusion: Share = 0.0
+    context: Bytes = 0
+    libraries: Bytes = 0
+    collectives: Bytes = 0
+    pool: PositiveShare = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchLimits:
+    """An engine's defaults on devices with at least this much `memory`."""
+
+    memory: Bytes = 0
+    not_on: tuple[str, ...] = ()  # platforms, or parts of profiles' names
+    token_budget: Count  # tokens in one step
+    max_running: Count  # requests in one step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overheads:
+    """The time that an engine adds to the model's own."""
+
+    step: Seconds = 0.0  # for scheduling a step and sampling from it
+    sequence: Seconds = 0.0  # for each sequence in a step
+    request: Seconds = 0.0  # from a request's arrival until the scheduler sees it
+    # Steps with prompts are not replayed from a captured graph, so the host launches each kernel.
+    eager_launch: Seconds = 0.0
+    fused_share: Share = 0.0  # of the launches in decoding, those that its fused kernels save
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """How a serving engine batches requests, and how much memory it gives to their KV cache."""
+
+    limits: tuple[BatchLimits, ...]  # the last that suits the device holds, or else the first
+    block: Count = 16  # tokens in one page of the KV cache
+    memory_share: PositiveShare = 0.9  # of the device, for the weights, activations and cache
+    cache_share: PositiveShare = 1.0  # of what the weights and the activations leave of that
+    mixes: bool = True  # prompts and decoding requests share a step; otherwise prompts go first
+    reserves: bool = False  # a request starts only if all of it will fit, and is never preempted
+    overheads: Overheads = Overheads()
+
+    def __post_init__(self) -> None:
+        if not self.limits:
+            raise ValueError("it needs at least one entry under limits")
+
+    def limits_on(self, name: str, platform: str, memory: int) -> BatchLimits:
+        suiting = [
+            limits
+            for limits in self.limits
+            if memory >= limits.memory
+            and not any(word in name or word == platform for word in limits.not_on)
+        ]
+        return suiting[-1] if suiting else self.limits[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Software:
+    """A framework or a serving engine. Get one from `named` or `load`.
+
+    Args:
+        name: what reports call it.
+        description: free text.
+        gpu: how it runs on a GPU: what it overlaps and fuses, and the memory that it takes.
+        tpu: the same on a TPU.
+        other: the same on hardware with no `platform`.
+        allocator_gaps: the share of a full device's memory that its allocator cannot hand out.
+        accumulates_in_matmuls: whether a built-in model's matmuls add their products straight to
+            the gradients' totals.
+        engine: how it serves requests, if it is a serving engine.
+        sources: where the figures come from, as free text by field.
+        provenance: for each field, whether its figure is from a "sheet", "measured", "fitted" or
+            "guessed".
+
+    >>> Software.named("megatron").allocator_gaps
+    0.03
+    """
+
+    name: str
+    description: str = ""
+    gpu: Runtime = Runtime()
+    tpu: Runtime = Runtime()
+    other: Runtime = Runtime()
+    allocator_gaps: Share = 0.0
+    accumulates_in_matmuls: bool = True
+    engine: Engine | None = None
+    sources: Mapping[str, str] = field(default_factory=dict)
+    provenance: Mapping[str, Origin] = field(default_factory=dict)
+
+    @staticmethod
+    def names() -> list[str]:
+        """The names of the presets, sorted. Serving engines are among them."""
+        return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+    @classmethod
+    def named(cls, name: str) -> Software:
+        """Get a preset.
+
+        Args:
+            name: one of `Software.names()`.
+
+        Returns:
+            That preset.
+
+        Raises:
+            ValueError: there is no such preset. The message suggests the nearest.
+        """
+        check_choice("Software", "name", name, cls.names())
+        return _preset(name)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Software:
+        """Read a description of your own software.
+
+        Args:
+            path: a TOML file. With `base = "NAME"`, it holds only what differs from that preset.
+
+        Returns:
+            The software. If the file gives no name, it is named after the file.
+
+        Raises:
+            OSError: the file cannot be read.
+            ValueError: it is not TOML, has a newer version, or has a bad or missing field.
+        """
+        data = {"name": Path(path).stem, **toml_form.read_toml(path)}
+        return software_from_stored(data, os.fspath(path))
+
+    def save(self, path: PathLike) -> None:
+        """Write it as TOML, which every later release loads.
+
+        Args:
+            path: the file to create or replace.
+
+        Raises:
+            OSError: the file cannot be written. An existing one is then left as it was.
+        """
+        write_text(path, tomli_w.dumps(software_to_stored(self)))
+
+
+SoftwareLike = Software | PathLike
+
+
+@functools.cache
+def _preset(name: str) -> Software:
+    return Software.load(PRESETS / f"{name}.toml")
+
+
+def resolve_software(software: SoftwareLike) -> Software:
+    """What a `software` argument means: a `Software`, a preset's name or a file."""
+    if isinstance(software, Software):
+        return software
+    if not isinstance(software, str | os.PathLike):
+        raise TypeError(
+            f"software must be a Software, a name such as 'xla' or a path, got {software!r:.60}."
+        )
+    text = os.fspath(software)
+    return Software.load(text) if names_a_file(text) else Software.named(text)
+
+
+def software_from_stored(stored: Mapping[str, Any], source: str) -> Software:
+    data = dict(stored)
+    toml_form.take_version(data, source, VERSION)
+    if "base" in data:
+        check_choice(source, "base", data["base"], Software.names())
+        data = _merged(toml_form.to_table(_preset(data.pop("base"))), data)
+    return toml_form.from_table(data, Software, source)
+
+
+def software_to_stored(software: Software) -> dict[str, Any]:
+    return {"version": VERSION, **toml_form.to_table(software)}
+
+
+def _merged(base: Any, own: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(own, dict)):
+        return own
+    return base | {key: _merged(base.get(key), value) for key, value in own.items()}

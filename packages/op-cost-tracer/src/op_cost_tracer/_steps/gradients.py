@@ -1,0 +1,128 @@
+"""Take the gradient as training frameworks do: layer by layer, as the backward pass goes.
+
+Left to itself, JAX would stack all the layers' gradients and only then reduce or accumulate them.
+That hides no communication, and holds a second copy of every gradient.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from op_cost_tracer._models.transformer import Tap, Transformer
+from op_cost_tracer._models.weights import Params, Weight, Weights
+from op_cost_tracer._options.model import Options
+from op_cost_tracer._steps.zero import Shares, gradient_sum
+
+# From weights, the layers' carries, an input and a tap, to an output and those carries.
+Forward = Callable[[Params, list[Params], Any, Tap], tuple[Any, list[Params]]]
+
+
+def trainable(weights: Weights, tree: Params) -> Params:
+    """`tree`, with None in place of what is frozen."""
+    return jax.tree.map(lambda weight, leaf: leaf if weight.trainable else None, weights, tree)
+
+
+def merged(params: Params, trained: Params) -> Params:
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, trained, params, is_leaf=lambda x: x is None
+    )
+
+
+class Accumulator:
+    """The totals that the gradients of a step's micro-batches are added to."""
+
+    def __init__(self, model: Transformer) -> None:
+        self._model, self._shares = model, Shares(model)
+        self._weights = trainable(model.weights, model.weights)
+        self._at_once = model.options.reduces_at_once
+
+    def zeros(self) -> Params:
+        model = self._model
+        shape_of = self._shares.shape if self._at_once else model.parallelism.local_shape
+        dtype = "float32" if model.options.has_master_copy else None
+        with gradient_sum():
+            return jax.tree.map(lambda w: jnp.zeros(shape_of(w), dtype or w.dtype), self._weights)
+
+    def add(
+        self, forward: Forward, params: Params, totals: Params, x: Any, ct: Any
+    ) -> tuple[Any, Any, Params]:
+        """One micro-batch's output, the gradient of its input `x`, and the new totals."""
+        y, (gradients, layers, to_x) = _backward(
+            self._model, forward, params, totals["layers"], self._reduced, x, ct
+        )
+        outer = {key: totals[key] for key in gradients}
+        gradients = jax.tree.map(
+            self._reduced, gradients, {key: self._weights[key] for key in outer}
+        )
+        with gradient_sum():
+            outer = jax.tree.map(functools.partial(_add, self._model.options), outer, gradients)
+        return y, to_x, outer | {"layers": layers}
+
+    def finish(self, totals: Params) -> Params:
+        """The totals, summed over devices."""
+        return totals if self._at_once else jax.tree.map(self._shares.reduce, totals, self._weights)
+
+    def _reduced(self, gradient: Array, weight: Weight) -> Array:
+        return self._shares.reduce(gradient, weight) if self._at_once else gradient
+
+
+def _add(options: Options, total: Array, gradient: Array) -> Array:
+    gradient = gradient.astype(total.dtype)
+    return gradient if options.accumulate == 1 else total + gradient
+
+
+def _backward(
+    model: Transformer,
+    forward: Forward,
+    params: Params,
+    totals: list[Params],
+    finish: Callable[[Array, Weight], Array],
+    x: Any,
+    ct: Any,
+) -> tuple[Array, tuple[Params, list[Params], Any]]:
+    """The output; the gradients outside the layers, `totals` with the layers' added, and `x`'s.
+
+    The totals travel backwards through the scan as the cotangent of a carry that the forward pass
+    never reads. Each layer adds to its own slice of them, in place.
+    """
+    options = model.options
+
+    def tap(layer: Params, carry: Params, group: int, index: Array | int) -> tuple[Params, Params]:
+        stored = model.storage.groups[group].weights
+
+        def add(total: Array, gradient: Array, weight: Weight, index: Array) -> Array:
+            gradient = finish(gradient, weight)
+            with gradient_sum():
+                return lax.dynamic_update_index_in_dim(
+                    total, _add(options, total[index], gradient), index, 0
+                )
+
+        def backward(index: Array, cotangents: tuple[Params, Params]) -> tuple[None, Params, None]:
+            gradients, totals = cotangents
+            add_here = functools.partial(add, index=index)
+            return None, jax.tree.map(add_here, totals, gradients, trainable(stored, stored)), None
+
+        through = jax.custom_vjp(lambda trained, carry, index: (trained, carry))
+        through.defvjp(lambda trained, carry, index: ((trained, carry), index), backward)
+        trained, carry = through(trainable(stored, layer), carry, jnp.asarray(index))
+        return merged(layer, trained), carry
+
+    # This starts the carry's cotangent from the totals so far.
+    seeded = jax.custom_vjp(lambda y, carries, totals: y)
+    seeded.defvjp(lambda y, carries, totals: (y, totals), lambda totals, ct: (ct, totals, None))
+
+    def output(outer: Params, carries: list[Params], x: Any) -> Array:
+        whole = merged({key: params[key] for key in outer}, outer) | {"layers": params["layers"]}
+        return seeded(*forward(whole, carries, x, tap), totals)
+
+    outer = {
+        key: value for key, value in trainable(model.weights, params).items() if key != "layers"
+    }
+    y, pull_back = jax.vjp(output, outer, jax.tree.map(jnp.zeros_like, totals), x)
+    return y, pull_back(ct)

@@ -1,0 +1,44 @@
+"""`Machine`: some devices of one kind, under some software."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from op_cost_tracer._hardware.profile import Profile
+from op_cost_tracer._software.software import Runtime, Software
+
+
+@dataclass(frozen=True)
+class Machine:
+    hardware: Profile
+    software: Software
+    devices: int
+
+    @property
+    def runtime(self) -> Runtime:
+        return getattr(self.software, self.hardware.platform or "other")
+
+    @property
+    def overlap(self) -> float:
+        """The software's figure, unless the user's profile has its own. So is `fusion`."""
+        own = self.hardware.efficiency.overlap
+        return self.runtime.overlap if own is None else own
+
+    @property
+    def fusion(self) -> float:
+        own = self.hardware.efficiency.fusion
+        return self.runtime.fusion if own is None else own
+
+    @property
+    def library_bytes(self) -> int:
+        return self.runtime.libraries + (self.runtime.collectives if self.devices > 1 else 0)
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The memory of one device that a program's arrays cannot have."""
+        gaps = round(self.software.allocator_gaps * self.hardware.memory)
+        return self.runtime.context + self.library_bytes + gaps
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.hardware.memory - self.reserved_bytes
