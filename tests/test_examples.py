@@ -7,29 +7,15 @@ before a block leaves it out, and `<!-- needs: torch -->` skips the page without
 
 import doctest
 import importlib
-import importlib.util
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^(<!-- not run: .+? -->\n)?```([^\n]*)\n(.*?)^```$", re.M | re.S)
-
-
-def blocks(page, kind):
-    found = BLOCK.findall(page.read_text(encoding="utf-8"))
-    return [body for left_out, info, body in found if info == kind and not left_out]
-
+from pages import ROOT, blocks, run_script, skip_unless_installed
 
 PAGES = [
     page
     for pattern in ("README.md", "docs/*.md", "packages/*/README.md", "packages/*/docs/*.md")
     for page in sorted(ROOT.glob(pattern))
-    if blocks(page, "python")
+    if blocks(page.read_text(encoding="utf-8"), "python")
 ]
 SOURCES = [
     path
@@ -45,26 +31,11 @@ def module_name(path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_page(page, tmp_path):
-    for module in re.findall(r"<!-- needs: (\w+) -->", page.read_text(encoding="utf-8")):
-        if importlib.util.find_spec(module) is None:
-            pytest.skip(f"{module} is not installed")
-    script = tmp_path / "example.py"
-    script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    done = subprocess.run(
-        [sys.executable, script],
-        cwd=tmp_path,
-        env={**os.environ, "JAX_NUM_CPU_DEVICES": "8"},
-        capture_output=True,
-        text=True,
-        timeout=200,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    for expected in blocks(page, "text output"):
-        shown = doctest.OutputChecker().check_output(
-            f"...{expected.strip()}...", done.stdout, flags
-        )
-        assert shown, f"The page shows:\n{expected}\nThe script printed:\n{done.stdout}"
+    skip_unless_installed(text := page.read_text(encoding="utf-8"))
+    printed, flags = run_script(text, tmp_path), doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    for expected in blocks(text, "text output"):
+        shown = doctest.OutputChecker().check_output(f"...{expected.strip()}...", printed, flags)
+        assert shown, f"The page shows:\n{expected}\nThe script printed:\n{printed}"
 
 
 @pytest.mark.parametrize("path", SOURCES, ids=module_name)

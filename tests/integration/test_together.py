@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import jax_gather_ops as jgo
 import numpy as np
-import optax
 import parallel_dispatch
 import pytest
 from jax.sharding import AbstractMesh, AxisType
@@ -91,22 +90,19 @@ def cost_of_primitive(name, opt, table, ids):
     return report.by("op")[name]
 
 
-@pytest.mark.parametrize(("rounding", "flops"), [(False, 16), (True, 16 + 23)])
-def test_an_ftrl_update_costs_its_rows(rounding, flops):
-    opt = jgo.optim.ftrl(0.1, stochastic_rounding=rounding)
+@pytest.mark.parametrize(("rounding", "flops"), [(False, 2), (True, 2 + 23)])
+def test_an_sgd_update_costs_its_rows(rounding, flops):
+    opt = jgo.optim.sgd(0.1, stochastic_rounding=rounding)
     cost = cost_of_primitive("jgo_update", opt, TABLE.update(dtype=jnp.bfloat16), IDS)
     assert cost.flops == 128 * 8 * 64 * flops
-    # A bfloat16 value and two float32 accumulators for each element.
-    assert cost.bytes_updated == 128 * 8 * 64 * (2 + 4 + 4)
+    assert cost.bytes_updated == 128 * 8 * 64 * 2
 
 
-def test_each_device_deduplicates_its_own_ids():
-    mesh = AbstractMesh((8,), ("x",), axis_types=(AxisType.Explicit,))
-    table, ids = (x.update(sharding=jax.NamedSharding(mesh, jax.P("x"))) for x in (TABLE, IDS))
-    cost = cost_of_primitive("jgo_deduplicate", jgo.optim.from_optax(optax.sgd(0.1)), table, ids)
-    # Each of 8 devices has 128 ids: 8 comparisons to sort each, and one addition for each value.
-    assert cost.flops == 8 * 128 * (8 + 64)
-    assert cost.bytes_read == cost.bytes_written == 8 * 128 * (4 + 64 * 4)
+def test_a_norm_reads_the_rows_and_writes_a_number():
+    cost = cost_of_primitive("jgo_reduce", jgo.optim.sgd(0.1, clip_norm=1.0), TABLE, IDS)
+    # 11 comparisons to sort each id. Each value is added to its id's sum, squared and summed.
+    assert cost.flops == 128 * 8 * (11 + 3 * 64)
+    assert (cost.bytes_read, cost.bytes_written) == (128 * 8 * (4 + 64 * 4), 8)
 
 
 def test_a_sharded_table_is_not_gathered():

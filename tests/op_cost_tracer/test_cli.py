@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pages
 import pytest
 from op_cost_tracer import Report, trace_model
 from op_cost_tracer._models.families.registry import read_architecture
@@ -44,11 +45,7 @@ def test_the_installed_command_prints_a_verdict_in_80_columns():
 def test_commands_in_the_manual_run_and_print_what_it_shows(page, op_cost, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, printed = page.read_text(encoding="utf-8"), ""
-    commands = re.findall(
-        r"^(?:uv run )?op-cost ((?:report|fit|serve|diff|hardware|models|calibrate --report).*)$",
-        text,
-        re.M,
-    )
+    commands = pages.commands(text)
     if not commands:
         pytest.skip("the page has no command")
     if "<!-- needs: torch -->" in text:

@@ -27,12 +27,21 @@ def test_a_report_of_version_2_opens_whole(tmp_path):
     assert (report.mesh, report.mode, len(report.doubts)) == ({"tp": 2}, "decode", 1)
     # Two layers hold keys and values for 2 sequences of 16 tokens, 32 wide, split two ways.
     assert report.memory_by_role["cache"] == 2 * 2 * 2 * 16 * 32 * 2 // 2
-    uses = [[buffer.role, buffer.saved, buffer.reader] for buffer in report.at_peak]
-    assert uses == stored.pop("uses")
     report.save(tmp_path / "again.json")
-    for table in (stored, again := json.loads((tmp_path / "again.json").read_text())):
-        table["hardware"].pop("version")
-    assert holds(again, stored)
+    del stored["hardware"]["version"]
+    assert holds(json.loads((tmp_path / "again.json").read_text()), stored)
+
+
+def test_a_pipeline_of_version_2_opens_whole(tmp_path):
+    stored = json.loads((SAMPLES / "report-v2-pipeline.json").read_text())
+    report = Report.load(SAMPLES / "report-v2-pipeline.json")
+    assert [[b.role, b.saved, b.reader] for b in report.at_peak] == stored.pop("uses")
+    assert report.predict(report.hardware).seconds == pytest.approx(
+        report.estimate.seconds, rel=0.02
+    )
+    report.save(tmp_path / "again.json")
+    del stored["version"], stored["hardware"]["version"]
+    assert holds(json.loads((tmp_path / "again.json").read_text()), stored)
 
 
 def test_a_report_of_version_3_opens_whole(tmp_path):

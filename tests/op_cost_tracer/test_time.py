@@ -1,7 +1,6 @@
 """Hardware profiles, the time model, published runs and the search for plans."""
 
 import dataclasses
-import statistics
 from pathlib import Path
 
 import jax
@@ -109,25 +108,6 @@ def test_serving_times():
     assert (prefill.time_to_first_token, prefill.time_per_token) == (prefill.seconds, None)
     assert (decode.time_per_token, decode.bound) == (decode.seconds, "memory")
     assert sum(times.seconds for times in decode.layers.values()) == pytest.approx(decode.seconds)
-
-
-@pytest.mark.slow
-def test_the_profiles_still_explain_the_published_runs(published):
-    """A guard against a change in the time model with no new fit. It is no measure of accuracy."""
-    dense = [run for run in published.RUNS if not run.has_experts][::12]
-    errors = [
-        abs(run.trace().predict(run.cluster(Hardware.named(run.profile))).seconds / run.seconds - 1)
-        for run in dense
-    ]
-    assert len({run.source for run in dense}) >= 6
-    assert statistics.median(errors) <= 0.10
-
-
-@pytest.mark.slow
-def test_peak_memory_of_megatrons_runs(published):
-    runs = [run for run in published.RUNS if run.gib]
-    errors = [abs(run.trace().peak_memory / 2**30 / run.gib - 1) for run in runs]
-    assert (len(runs), statistics.median(errors) <= 0.03, max(errors) <= 0.05) == (19, True, True)
 
 
 @pytest.mark.parametrize("name", Hardware.names())

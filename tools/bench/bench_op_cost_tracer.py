@@ -40,10 +40,12 @@ def _cold(tool, layers=80, **options):
     return call
 
 
-def _reused_blocks(tool):
+def _plain(tool, layers=80, style="unrolled"):
+    """The same for a plain transformer of that width, whose layers are not scanned."""
+
     def call():
         jax.clear_caches()
-        model = programs.transformer("rematerialised", 1, 8192, 8192, 64, 80)
+        model = programs.transformer(style, 1, 8192, 8192, 64, layers)
         step, args = programs.train_step(*model)
         with gc_paused():
             return tool(step)(*args)
@@ -78,14 +80,10 @@ def speed():
         unit="B",
         under=1e9,
     )
-    for name, unroll, rounds in (("scanned", False, 9), ("unrolled", True, 3)):
-        calls = {
-            "ours": _cold(trace, unroll=unroll),
-            "jaxpr": _cold(jax.make_jaxpr, unroll=unroll),
-            "tenth": _cold(trace, 8, unroll=unroll),
-        }
+    for name, cold, rounds in (("scanned", _cold, 9), ("unrolled", _plain, 3)):
+        calls = {"ours": cold(trace), "jaxpr": cold(jax.make_jaxpr), "tenth": cold(trace, 8)}
         times = race(calls, rounds=rounds)
-        compiling = _seconds(_cold(compiled_memory, unroll=unroll))
+        compiling = _seconds(cold(compiled_memory))
         yield Row(f"70B step, {name}", times["ours"], "make_jaxpr", times["jaxpr"], at_most=1.5)
         yield Row(f"70B step, {name}", times["ours"], "compiling", compiling, at_least=5)
         yield Row(
@@ -93,10 +91,12 @@ def speed():
             times["ours"],
             "8 layers",
             times["tenth"],
-            at_most=10 if unroll else 1.1,
+            at_most=10 if name == "unrolled" else 1.1,
         )
     # JAX traces a checkpointed block once and reuses it, but each call is costed where it stands.
-    times = race({tool: _reused_blocks(tool) for tool in (trace, jax.make_jaxpr)}, rounds=3)
+    times = race(
+        {tool: _plain(tool, style="rematerialised") for tool in (trace, jax.make_jaxpr)}, rounds=3
+    )
     yield Row(
         "80 calls of one checkpointed block",
         times[trace],
@@ -115,6 +115,9 @@ def speed():
 
 def planning():
     fit = functools.partial(_command, "fit", "--hardware=h100-sxm")
+    yield Row(
+        "op-cost fit, 8B on 8 H100s", _seconds(lambda: fit("llama-3.1-8b", "--devices=8")), under=8
+    )
     yield Row(
         "op-cost fit, 70B on 256 H100s",
         _seconds(lambda: fit("llama-3-70b", "--devices=256")),

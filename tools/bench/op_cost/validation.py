@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import csv
+import math
 import random
 import statistics
 from pathlib import Path
@@ -101,21 +102,28 @@ def _after_one_run(fitter, before):
         yield Row(f"adjusted to one run, {name}, nine in ten", _percent(after, 90), unit="%")
 
 
-def layouts():
-    """Of the layouts measured for a model and a device count, how good is the one we put first?"""
-    models = {name: pieces_of(name, config, Options()) for name, config in _SWEPT.items()}
+def layout_groups(models=tuple(_SWEPT), most_devices=math.inf):
+    """By model and device count: each layout's predicted seconds, and its measured throughput."""
+    pieces = {name: pieces_of(name, _SWEPT[name], Options(), resizes=True) for name in models}
     groups = collections.defaultdict(list)
     with Path(__file__).with_name("layouts.csv").open(newline="") as file:
         for row in csv.DictReader(file):
             name, mesh = row["model"], {axis: int(row[axis]) for axis in ("pp", "dp", "tp")}
             counts = {key: int(row[key]) for key in ("accumulate", "zero")}
+            if name not in pieces or math.prod(mesh.values()) > most_devices:
+                continue
             options = Options(mode="train", batch=256, seq=4096, mesh=mesh, **counts)
-            if options.stages > len(models[name].arch.layers):
+            if options.stages > len(pieces[name].arch.layers):
                 continue  # nanotron can leave a stage without a layer
-            report = report_of(name, models[name], options)
+            report = report_of(name, pieces[name], options)
             seconds = report.predict("h100-sxm").seconds
             groups[name, report.devices].append((seconds, float(row["tokens_per_device_second"])))
-    shortfalls, at_random = [], []
+    return groups
+
+
+def layouts():
+    """Of the layouts measured for a model and a device count, how good is the one we put first?"""
+    groups, shortfalls, at_random = layout_groups(), [], []
     for (name, devices), rows in groups.items():
         rates = [rate for _, rate in rows]
         shortfalls.append(100 * (1 - min(rows)[1] / max(rates)))

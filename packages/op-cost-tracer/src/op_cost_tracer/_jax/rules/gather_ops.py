@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable
 
 from op_cost_tracer._graph.op import OpInfo, TensorInfo
 from op_cost_tracer._graph.work import Kind, Work
 
-# For each optimiser rule, the FLOPs for each element of a touched row, and its number of scalars.
-_UPDATE_RULES = {
-    "set": (0, 0),
-    "sgd": (2, 1),
-    "momentum": (4, 4),
-    "adagrad": (7, 2),
-    "rowwise_adagrad": (4, 2),
-    "adam": (14, 9),
-    "ftrl": (16, 4),
-}
 # Stochastic rounding of one element: 11 operations to hash a random number, and 12 to round.
-_FORMULA = "formula "  # starts a rule that spells out its steps, as one made from optax does
 _ROUNDING_FLOPS = 23
 
 
@@ -63,21 +51,25 @@ def _merge(op: OpInfo) -> Work:
     return Work(Kind.KERNEL, rows.dtype, other_flops=rows.size + ids.size * ids.size.bit_length())
 
 
+def _reduce(op: OpInfo) -> Work:
+    """Sorts the ids, sums the rows of each, and reduces a function of those sums."""
+    ids, rows = op.inputs[:2]
+    elements = _touched(rows, ids, 0)
+    flops = elements * (1 + op.params["rule"].flops) + ids.size * ids.size.bit_length()
+    return Work(Kind.KERNEL, rows.dtype, other_flops=flops)
+
+
 def _update(op: OpInfo) -> Work:
-    ids, rows, scalars, *tables = op.inputs
-    touched = [TensorInfo((_touched(t, ids, len(ids.shape) - 1),), t.dtype) for t in tables]
-    flops, own_scalars = _UPDATE_RULES.get(op.params["rule"], _UPDATE_RULES["adam"])
-    # Any scalars beyond the rule's own are the seed for stochastic rounding.
-    if (rule := op.params["rule"]).startswith(_FORMULA):
-        flops = len(json.loads(rule.removeprefix(_FORMULA))[0])  # one for each step
-    elif scalars.size > own_scalars:
-        flops += _ROUNDING_FLOPS
+    """After the ids, the gradient's rows and a seed come the arrays that it updates in place."""
+    ids, rows = op.inputs[:2]
+    rule, written = op.params["rule"], range(3, 3 + len(op.outputs))
+    touched = [TensorInfo((_touched(t, ids, 0),), t.dtype) for t in op.outputs]
     return Work(
         Kind.KERNEL,
         rows.dtype,
-        other_flops=flops * rows.size,
-        reads=(ids.size, rows.size, scalars.size, *[0] * len(tables)),
-        in_place=tuple((index, 3 + index) for index in range(len(tables))),
+        other_flops=(rule.flops + _ROUNDING_FLOPS * rule.rounds) * touched[0].size,
+        reads=tuple(0 if i in written else x.size for i, x in enumerate(op.inputs)),
+        in_place=tuple(enumerate(written)),
         updated=sum(array.bytes for array in touched),
     )
 
@@ -87,7 +79,8 @@ RULES: dict[str, Callable[[OpInfo], Work]] = {
     "jgo_quantized_gather": _quantized_gather,
     "jgo_scatter": _scatter,
     "jgo_merge": _merge,
-    "jgo_deduplicate": _merge,
+    "jgo_reduce": _reduce,
     "jgo_update": _update,
+    "jgo_after": lambda op: Work(Kind.CHEAP, op.outputs[0].dtype),
     "jgo_check": lambda op: Work(Kind.CHEAP, op.outputs[0].dtype),
 }
