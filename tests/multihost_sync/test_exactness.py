@@ -3,7 +3,10 @@
 import dataclasses
 import functools
 import math
+import operator
+import sys
 import threading
+import types
 
 import equinox as eqx
 import flax.linen as nn
@@ -35,6 +38,20 @@ def test_an_integer_reduction_is_exact_or_raises(dtype, op, exact, data):
     else:
         with pytest.raises(OverflowError):
             _reduce._fold(offers, op)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "op"),
+    [
+        (2_000_000_000, np.int32(2_000_000_000), operator.add),
+        (np.int8(100), np.int16([1, 400]), np.multiply),
+        (np.int64([2**31]), np.int64([1]), jnp.add),  # JAX narrows these to 32 bits
+        (np.timedelta64(2**62, "s"), 4, operator.mul),
+    ],
+)
+def test_an_overflow_is_found_in_the_dtype_that_a_function_returns(first, second, op):
+    with pytest.raises(OverflowError):
+        _reduce._fold({0: {"": first}, 1: {"": second}}, op)
 
 
 class Settings:
@@ -70,6 +87,14 @@ def local_class(rate):
     return Schedule
 
 
+def with_attribute(rate):
+    def schedule():
+        return schedule.rate
+
+    schedule.rate = rate
+    return schedule
+
+
 def train_state(rate):
     model = nn.Dense(2)
     return TrainState.create(apply_fn=model.apply, params={}, tx=optax.sgd(rate))
@@ -98,11 +123,55 @@ def train_state(rate):
         lambda rate: HashableMapping(rate=rate),
         from_script,
         local_class,
+        with_attribute,
         train_state,
     ],
 )
 def test_digests_see_into_functions_and_static_objects(make):
     assert fingerprint(make(0.1)) == fingerprint(make(0.1)) != fingerprint(make(0.2))
+
+
+SCRIPT = """
+import enum, functools, flax.linen as nn
+
+class Config:
+    rate = RATE
+
+class Rate(enum.Enum):
+    USUAL = RATE
+
+class Model(nn.Module):
+    @functools.cached_property
+    def rate(self):
+        return RATE
+
+class Parts(enum.Flag):
+    HEAD, BODY = 1, 2
+"""
+
+
+def digest_in_script(expression, rate):
+    script = types.ModuleType("__main__")
+    script.RATE = rate
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", script)
+        exec(SCRIPT, vars(script))
+        return fingerprint(eval(expression, vars(script)))
+
+
+@pytest.mark.parametrize("value", ["Config", "lambda: Config.rate", "Rate", "Rate.USUAL", "Model"])
+def test_a_scripts_classes_are_compared_by_their_attributes(value):
+    first, again, other = (digest_in_script(value, rate) for rate in (0.1, 0.1, 0.2))
+    assert first == again != other
+
+
+def test_the_flags_that_one_host_has_combined_do_not_count():
+    assert digest_in_script("Parts", 0) == digest_in_script("type(Parts.HEAD | Parts.BODY)", 0)
+
+
+def test_a_ufunc_that_hides_its_function_is_refused():
+    with pytest.raises(ms.ValueNotSent, match=r"ufunc.*cannot be compared"):
+        ms.assert_equal(np.frompyfunc(lambda x: x, 1, 1))
 
 
 @pytest.mark.parametrize("hold", [lambda x: lambda: x, lambda x: Settings(x).scale, Layer, Opaque])

@@ -64,6 +64,12 @@ print("done")
         assert status == 0 and output.endswith("done\n"), output
 
 
+@pytest.mark.one_version
+def test_a_reduction_by_a_function_of_jax_may_be_the_first_use_of_jax():
+    for status, output in job("assert ms.all_reduce(me, jax.numpy.maximum, timeout=20) == 1"):
+        assert status == 0, output
+
+
 def test_an_uncaught_exception_is_named_even_before_any_call():
     (status, output), _ = job("assert me == 0, 'no data'\nms.barrier()")
     assert status == 1 and "HostFailure" in output

@@ -58,6 +58,8 @@ def all_reduce(call: Call, value: PyTree, op: Op) -> Any:
                 f"op must be one of {', '.join(map(repr, _ON_ARRAYS))} or a function of two "
                 f"leaves, got {op!r}."
             )
+        if (getattr(op, "__module__", None) or "").partition(".")[0] == "jax":
+            jax.devices()  # only the root calls `op`, but a backend starts on all hosts or none
         pairs, treedef = jax.tree.flatten_with_path(value)
         for path, leaf in pairs:
             name = jax.tree_util.keystr(path)
@@ -161,19 +163,19 @@ def _check_overflow(name: str, leaves: list[Any], result: Any, op: Op) -> None:
     shows plainly.
     """
     arithmetic = _wrapping_ufunc(op)
-    if arithmetic is None or not all(_is_array(leaf) for leaf in leaves):
+    dtype: Any = getattr(result, "dtype", None)
+    if arithmetic is None or dtype is None or not jnp.issubdtype(dtype, np.integer):
         return
-    dtype = leaves[0].dtype
-    if not jnp.issubdtype(dtype, np.integer) or getattr(result, "dtype", None) != dtype:
-        return
+    leaves = list(map(np.asarray, leaves))  # a function as `op` may get leaves of several types
     with np.errstate(all="ignore"):
         estimate = functools.reduce(arithmetic, (leaf.astype(np.float64) for leaf in leaves))
         if op == "mean":  # of a timedelta64, which is summed as an integer
             result = functools.reduce(np.add, leaves)
         bits = 64 if dtype.kind == "m" else jnp.iinfo(dtype).bits
         wrapped = np.abs(estimate - np.asarray(result).astype(np.float64)) > 2.0 ** (bits - 1)
-    if dtype.kind == "m":
-        wrapped &= ~np.any([np.isnat(leaf) for leaf in leaves], axis=0)
+    for leaf in leaves:
+        if leaf.dtype.kind == "m":
+            wrapped &= ~np.isnat(leaf)
     if wrapped.any():
         index = np.unravel_index(np.argmax(wrapped), np.shape(wrapped))
         place = str(list(map(int, index))) if index else ""

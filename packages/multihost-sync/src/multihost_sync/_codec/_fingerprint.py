@@ -11,6 +11,7 @@ import contextlib
 import copyreg
 import dis
 import enum
+import functools
 import site
 import sysconfig
 import types
@@ -110,8 +111,9 @@ class Fingerprinter(Digester):
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # the variable has no value yet
                 parts[name] = cell.cell_contents
-        # A library's globals are its own caches and constants, but a program's are its settings.
+        # A library keeps caches in globals and on its functions, but a program keeps settings.
         if not code.co_filename.startswith(_INSTALLED):
+            parts |= {f"<{name}>": item for name, item in sorted(vars(function).items())}
             for name in _globals_read(code):
                 key = id(function.__globals__), name
                 if name in function.__globals__ and key not in self._globals_seen:
@@ -123,8 +125,7 @@ class Fingerprinter(Digester):
 def _name_of(value: object) -> str | None:
     """The name under which every host imports this. A script may define anything under a name."""
     name = label(value)
-    is_scripts_function = name.startswith("__main__:") and not isinstance(value, type)
-    return name if find(name) is value and not is_scripts_function else None
+    return name if find(name) is value and not name.startswith("__main__:") else None
 
 
 def _code_as_data(code: types.CodeType) -> list[Any]:
@@ -144,7 +145,9 @@ def _globals_read(code: types.CodeType) -> Iterator[str]:
 
 
 def _class_parts(cls: type) -> dict[str, Any]:
-    """The bases, attributes and methods of a class that was made inside a function."""
+    """The bases, attributes and methods of a class that a script or a function made."""
+    if issubclass(cls, enum.Enum):  # its other attributes are caches
+        return {name: member.value for name, member in cls.__members__.items()}
     parts: dict[str, Any] = {"__bases__": cls.__bases__}
     for name, item in sorted(vars(cls).items()):
         is_generated = name.startswith("__") and not isinstance(item, types.FunctionType)
@@ -165,20 +168,29 @@ def _object_parts(value: Any) -> dict[str, Any]:
         return {"__code__": _code_as_data(value)}
     if isinstance(value, property):
         return {"fget": value.fget}
+    if isinstance(value, functools.cached_property):
+        return {"func": value.func}
     if isinstance(value, types.MethodType):
         return {"__self__": value.__self__, "__func__": value.__func__}
     try:
         reduce = copyreg.dispatch_table.get(type(value))
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:
-        raise LeafError(
-            f"is a {label(type(value)).replace(':', '.')}, whose contents cannot be compared. "
-            "Leave it out, or compare the settings that it was made from."
-        ) from None
+        raise _opaque(value) from None
     if isinstance(reduced, str):  # a singleton, or a wrapper such as `functools.cache`
-        return {"__name__": reduced, "__wrapped__": getattr(value, "__wrapped__", None)}
+        wrapped = getattr(value, "__wrapped__", None)
+        if wrapped is None and not reduced.replace(".", "_").isidentifier():
+            raise _opaque(value)  # no module can hold it by that name, as with `np.frompyfunc`
+        return {"__name__": reduced, "__wrapped__": wrapped}
     _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     parts = {"<arguments>": arguments, "<items>": [*(items or ()), *(pairs or ())]}
     if type(state) is dict and all(type(name) is str for name in state):
         return parts | dict(sorted(state.items()))
     return parts | {"<state>": state}
+
+
+def _opaque(value: object) -> LeafError:
+    return LeafError(
+        f"is a {label(type(value)).replace(':', '.')}, whose contents cannot be compared. "
+        "Leave it out, or compare the settings that it was made from."
+    )
