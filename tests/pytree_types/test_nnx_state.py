@@ -157,6 +157,29 @@ def test_a_named_model_still_gets_its_updates():
     assert "name=weights" in str(jax.make_jaxpr(run)(model, 1.0))
 
 
+def test_to_name_a_layers_weights_is_not_to_update_them():
+    model = pt.tree_stack([nnx.Linear(4, 4, rngs=nnx.Rngs(i)) for i in range(5)])
+
+    def named(h):  # it closes over the model, so an update would be an error
+        step = lambda h, layer: (pt.tree_checkpoint_name(layer, "weights")(h), None)
+        return pt.multilevel_scan(step, h, model)[0].sum()
+
+    with jax.checking_leaks():
+        found = jax.jit(jax.grad(named))(X)
+    np.testing.assert_allclose(found, jax.grad(lambda h: ours(model, h).sum())(X), rtol=1e-4)
+
+
+def test_a_step_that_merges_a_copy_leaves_the_state_alone():
+    graphdef, state = nnx.split(pt.tree_stack([Counter() for _ in range(3)]))
+
+    def step(h, state):
+        layer = nnx.merge(graphdef, state, copy=True)
+        return layer(h), nnx.state(layer)
+
+    _, new = jax.jit(lambda h: pt.multilevel_scan(step, h, state))(1.0)
+    assert (new["calls"][0, 0], state["calls"][0, 0]) == (11, 0)
+
+
 def test_wrapped_modules_get_their_updates():
     model = Counter()
     pt.named_call(model)(1.0)

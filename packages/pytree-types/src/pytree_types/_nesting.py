@@ -50,10 +50,8 @@ def takes_trees(f: Callable[P, T], name: str | None = None) -> Callable[P, T]:
 
     @functools.wraps(f)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        arguments = args, kwargs
-        if not has_mixed_keys(
-            arguments, name or f.__name__, depth=-2
-        ):  # each argument is at depth 0
+        arguments = args, kwargs  # two levels, which do not count towards the depth
+        if not has_mixed_keys(arguments, name or f.__name__, depth=-2):
             return f(*args, **kwargs)
         args, kwargs = _convert_dicts(arguments, _stand_in)
         return _convert_dicts(f(*args, **kwargs), _original)

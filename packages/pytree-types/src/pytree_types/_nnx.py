@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -22,6 +23,9 @@ Ties: TypeAlias = list[int]
 Path: TypeAlias = tuple[Any, ...]
 Step: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 Scan: TypeAlias = Callable[[Step, PyTree, PyTree], tuple[PyTree, PyTree]]
+
+# By the id of each live result of `map_in_place`, the leaf whose value it has.
+_sources: dict[int, Leaf] = {}
 
 
 def is_variable(node: PyTree) -> bool:
@@ -54,16 +58,27 @@ def tie(tree: PyTree, ties: Ties) -> PyTree:
 def map_in_place(op: Callable[[Leaf], Leaf], tree: PyTree) -> PyTree:
     """`jax.tree.map` for an `op` that keeps values. Models stay the objects that they are."""
 
+    def replace(leaf: Leaf) -> Leaf:
+        new = op(leaf)
+        if new is not leaf:  # a scan must not take this for an update
+            _sources[id(new)] = _source(leaf)
+            weakref.finalize(new, _sources.pop, id(new))
+        return new
+
     def one(node: PyTree) -> PyTree:
         if not is_nnx(node):
             return op(node)
         for variable in _nodes(node, is_variable):
             # A variable of an enclosing trace cannot be set, and is a constant to this one.
             with contextlib.suppress(sys.modules["flax.errors"].TraceContextError):
-                variable.set_raw_value(jax.tree.map(op, variable.get_raw_value()))
+                variable.set_raw_value(jax.tree.map(replace, variable.get_raw_value()))
         return node
 
     return jax.tree.map(one, tree, is_leaf=is_nnx)
+
+
+def _source(leaf: Leaf) -> Leaf:
+    return _sources.get(id(leaf), leaf)
 
 
 def scan_with_state(scan: Scan, f: Step, init: PyTree, xs: PyTree) -> tuple[PyTree, PyTree]:
@@ -154,9 +169,13 @@ class _Changes:
         for path, item in _read_state(self._models).items():
             if path not in self._before:
                 changed[path] = item
-            elif list(map(id, jax.tree.leaves(item))) != list(map(id, self._before[path])):
+            elif _identities(item) != _identities(self._before[path]):
                 changed[path] = _value_of(item)
         return changed
+
+
+def _identities(tree: PyTree) -> list[int]:
+    return [id(_source(leaf)) for leaf in jax.tree.leaves(tree)]
 
 
 def _read_state(models: list[Any]) -> dict[Path, Any]:
