@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import equinox as eqx
@@ -79,6 +80,22 @@ EDITS = {
     "c = None\nfor _ in range(3000): c = [c, @]\ndef f(x): return c[1]": "c[...]",
     "@@jax.custom_vjp\ndef g(x): return x\ng.defvjp(lambda x: (x, 0), lambda _, t: (@ * t,))\n"
     "def f(x): return jax.grad(g)(x * 1.0)": "the code of",
+    "class C:\n @@functools.partial(jax.jit, static_argnums=0)\n def __call__(self, x): return x * @\n"
+    "def f(x): return C()(x)": "the code of __main__.C.__call__",
+    "import equinox as eqx\nclass C(eqx.Module):\n a: int = eqx.field(converter=lambda a: a * @)\n"
+    "def f(x): return C(x).a": "the code of",
+    "import flax.linen as nn\nclass C(nn.Module):\n def __call__(self, x): return x * @\n"
+    "D = nn.remat(C)\ndef f(x): return D().apply({}, x)": "the code of",
+    "import msgspec\nclass C(msgspec.Struct): lr: int = @\ndef f(x): return C().lr": "__main__.C",
+    "m = types.ModuleType('m')\nm.lr = @\nclass C: config = m\ndef f(x): return C.config.lr": "lr in m",
+    "m = types.ModuleType('m')\nm.lr = @\ndef f(x): return f.config.lr\nf.config = m": "lr in m",
+    "m = types.ModuleType('m')\nm.__getattr__ = lambda name: @ if name == 'lr' else None\n"
+    "def f(x): return m.lr": "the code of",
+    "class C:\n def __getattr__(self, name): return self.d[name]\n def __call__(self): return self.lr\n"
+    "c = C()\nc.d = {'lr': @}\ndef f(x): return c()": "c.d[...] in",
+    "class C:\n def __fspath__(self): return 'data'\nc = C()\nc.lr = @\ndef f(x): return c.lr": "c.lr",
+    "__seed__ = @\ndef f(x): return __seed__": "__seed__ in",
+    "os.environ['SWEEP_S'] = '@'\ndef f(x): return os.path.expandvars('${SWEEP_S}/a')": "$SWEEP_S",
 }
 
 
@@ -166,6 +183,44 @@ def test_jax_options_count_unless_they_only_log(path):
         assert sweep(f, path, [1]) == ([1], 1)
     with jax.debug_nans(True):
         assert sweep(f, path, [1]) == ([0], 0)
+
+
+def test_the_default_of_a_pydantic_field(path):
+    pytest.importorskip("pydantic")
+    source = "import pydantic\nclass C(pydantic.BaseModel): lr: int = {}\ndef f(x): return C().lr"
+    for lr, new in ((1, 2), (2, 2), (1, 0)):
+        assert sweep(program(source.format(lr))["f"], path) == ([lr] * 2, new)
+
+
+def test_the_command_line_counts_if_the_code_reads_it(path, monkeypatch):
+    for rate, new in (("1", 2), ("2", 2), ("1", 0)):
+        monkeypatch.setattr(sys, "argv", ["sweep.py", rate])
+        assert sweep(lambda x: sys.argv[1], path) == ([rate] * 2, new)
+
+
+class Forgetful:
+    def __init__(self, rate):
+        self.rate, self.lock = rate, threading.Lock()
+
+    def __getstate__(self):
+        return {}
+
+
+@pytest.mark.parametrize(
+    ("values", "look"),
+    [
+        ([{"conv": 1, "pool": 2}, {"pool": 2, "conv": 1}], list),
+        ([np.arange(2, dtype="i4"), jnp.arange(2)], lambda x: isinstance(x, jax.Array)),
+        ([jnp.asarray(2.0), jnp.float32(2)], lambda x: x.weak_type),
+        ([Forgetful(1), Forgetful(2)], lambda x: x.rate),
+    ],
+)
+def test_arguments_that_are_equal_but_can_be_told_apart(tmp_path, values, look):
+    shared = parallel_map(lambda x, c: look(c[0]), backend="serial", checkpoint=tmp_path / "shared")
+    for value, new in zip(values * 2, (1, 1, 0, 0), strict=True):
+        assert sweep(look, tmp_path / "items", [value]) == ([look(value)], new)
+        assert shared([0], [value, None]) == [look(value)]
+    assert len(read_checkpoint(tmp_path / "shared")) == 2
 
 
 def test_keep_and_raise(path):

@@ -175,6 +175,16 @@ def test_a_checkpoint(tmp_path):
     assert len(read_checkpoint(tmp_path / "s.db")) == 4
 
 
+def test_a_task_that_cannot_be_checkpointed_fails_alone(tmp_path):
+    with Executor(1, backend="threads", checkpoint=tmp_path / "s.db") as executor:
+        before = executor.submit(time.sleep, 0.1)
+        argument, result = executor.submit(id, threading.Lock()), executor.submit(threading.Lock)
+        after = executor.submit(abs, -1)
+    assert (before.result(), after.result()) == (None, 1)
+    assert "cannot take a digest" in str(argument.exception())
+    assert "result that cannot be pickled" in str(result.exception())
+
+
 def test_an_error_that_is_no_tasks_reaches_the_futures(tmp_path):
     (tmp_path / "notes").write_text("My notes.")
     with Executor(backend="threads", checkpoint=tmp_path / "notes") as executor:

@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import pickle
 import sys
 import threading
 import time
@@ -342,7 +341,7 @@ def test_reuse_that_begins_late(make, refill, is_in_every_item, entry, monkeypat
 
     def f(pair):
         time.sleep(0.001)  # time for the source to go on, if it is allowed to
-        return pickle.dumps(pair[1]["x"])
+        return repr(pair[1]["x"])
 
     assert list(entry(f, backend="threads", workers=2)(source())) == list(map(f, source()))
 

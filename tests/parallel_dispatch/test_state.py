@@ -1,5 +1,6 @@
 """Workers see the state that the loop would, or the map says why they cannot."""
 
+import collections
 import functools
 import importlib
 import itertools
@@ -12,7 +13,7 @@ import types
 import jax
 import numpy as np
 import pytest
-from parallel_dispatch import Executor, parallel_map
+from parallel_dispatch import Executor, parallel_imap, parallel_map
 
 SOURCE = """
     import functools, sqlite3, threading, jax
@@ -184,6 +185,42 @@ def test_one_generator_for_all_items(make, tmp_path):
     expected = [f(x, *shared) for x in items]
     f, *args = make()
     assert parallel_map(f, backend="serial")(*args) == expected
+
+
+def two_generators():
+    """Items whose first and last have different generators, as do any two neighbours."""
+    pair = np.random.default_rng(0).spawn(2)
+    return [{"rng": rng} for rng in pair * 2]
+
+
+def refilled(items):
+    box = {}
+    for number, item in enumerate(items):
+        box.update(item, number=number)
+        yield box
+
+
+@pytest.mark.parametrize("backend", ["processes", "threads", "serial"])
+@pytest.mark.parametrize("entry", [parallel_map, parallel_imap])
+@pytest.mark.parametrize("source", [list, collections.deque, iter, refilled])
+def test_a_generator_that_some_items_share(backend, entry, source, tmp_path):
+    options = {"checkpoint": tmp_path / "s.db"} if backend == "serial" else {"workers": 2}
+    run = entry(lambda c, draws: c["rng"].random() if draws else 0, backend=backend, **options)
+    with pytest.raises(ValueError, match="Give each item its own"):
+        list(run(source(two_generators()), True))
+    (tmp_path / "s.db").unlink(missing_ok=True)
+    assert list(run(source(two_generators()), False)) == [0] * 4
+
+
+def test_a_generator_that_some_tasks_share():
+    with Executor(2) as executor, pytest.raises(ValueError, match="Give each item its own"):
+        list(executor.map(lambda c: c["rng"].random(), two_generators()))
+
+
+def test_an_idle_generator_in_one_argument_leaves_those_in_another_alone():
+    f, spawn = lambda c, rng: rng.random(), lambda: np.random.default_rng(0).spawn(4)
+    run = parallel_map(f, backend="threads", workers=2, map_argnums=(0, 1))
+    assert run([Simulation()] * 4, spawn()) == [rng.random() for rng in spawn()]
 
 
 def test_one_generator_on_devices():

@@ -28,16 +28,16 @@ from ._arrays import (
 )
 from ._errors import MapError
 from ._options import Options
-from ._reach import Guarded, Own, generators_in
+from ._reach import Guarded, Own, Repeats, generators_in, share_generators
 from ._run import Item, Shared, bind
-from ._snapshots import CopyPolicy, is_passive, protected, read_ahead
+from ._snapshots import CopyPolicy, is_immutable, is_passive, protected, read_ahead
 
 
 class Call:
     """`f(*args, **kwargs)`, split into the arguments that are mapped and those that are shared."""
 
     is_live = False  # whether the caller runs on meanwhile, and may change what later items reach
-    revision = 0  # rises when it may have done so
+    revision = 0  # rises when it may have done so, and when `own_generators` changes
 
     def __init__(
         self,
@@ -58,9 +58,12 @@ class Call:
         self.by_axis = [self._is_mapped_by_axis(args[i], i) for i in self.argnums]
         # Whether each mapped argument is safe to read ahead in as it stands.
         self._is_protected = [not lazy and not isinstance(x, Sized) for x in self.mapped]
+        self._sharing: set[int] = set()  # the positions where items were seen to share a generator
         for i, by_axis in enumerate(self.by_axis):
             if self._is_protected[i] and not by_axis:  # for its length, if it fits in memory
-                self.mapped[i] = read_ahead(iter(self.mapped[i]), copy_policy)
+                source = iter(self.mapped[i])
+                source = source if is_passive(source) else self._watched(self.argnums[i], source)
+                self.mapped[i] = read_ahead(source, copy_policy)
         self.length = self._common_length()
 
     def read_all(self) -> None:
@@ -118,14 +121,29 @@ class Call:
         """Which random generators an item may draw from, or None if there is no need to check."""
         if self.may_share_generators:
             return None
-        for items in self.mapped:
-            if type(items) not in (list, tuple) or len(items) < 2:
-                continue
-            if generators_in(items[0]).keys() & generators_in(items[-1]).keys():
-                return Own()
+        for position, items in zip(self.argnums, self.mapped, strict=True):
+            if type(items) in (list, tuple) and share_generators(items):
+                self._sharing.add(position)
         # A checkpoint would take captured generators for counters, and miss a change of their seed.
         count = self.length if self.length and self.options.checkpoint is None else math.inf
-        return Own(self.argnums, count) if generators_in([self.f, self.shared], count) else None
+        if not (self._sharing or generators_in([self.f, self.shared], count)):
+            return None
+        return Own([x for x in self.argnums if x not in self._sharing], count)
+
+    def _watched(self, position: int, source: Iterable[Any]) -> Iterator[Any]:
+        """A source's items. Once two hold one generator, `own_generators` leaves them out."""
+        items, repeats = iter(source), Repeats()
+        for item in items:
+            generators = {} if is_immutable(item) else generators_in(item)
+            if repeats.add(generators):
+                self._sharing.add(position)
+                vars(self).pop("own_generators", None)
+                self.revision += 1
+            yield item
+            if not generators or position in self._sharing:
+                break
+        for item in items:  # `yield from` would close the caller's generator
+            yield item
 
     def guarded(self) -> Callable[..., Any]:
         """The function, made to raise if it draws from a random generator that items share."""
@@ -148,13 +166,14 @@ class Call:
     def items(self) -> Iterator[Item]:
         """The items, each as it was when its source yielded it, except in `lent_columns`."""
         columns = []
-        for x, by_axis, is_safe in zip(self.mapped, self.by_axis, self._is_protected, strict=True):
-            if by_axis:
+        for i, x in enumerate(self.mapped):
+            if self.by_axis[i]:
                 columns.append(rows_of(x))
+            elif self._is_protected[i] or type(x) in (list, tuple, range):
+                columns.append(iter(x))
             else:
-                columns.append(
-                    iter(x) if is_safe or is_passive(x) else protected(x, self.copy_policy)
-                )
+                watched = self._watched(self.argnums[i], x)
+                columns.append(watched if is_passive(x) else protected(watched, self.copy_policy))
         if len(columns) > 1 and self.has_iterator():
             return self._zip_checked(columns)
         return zip(*columns, strict=True)

@@ -22,12 +22,12 @@ from pytree_types import ConfigVar
 
 from ._backends import Finished
 from ._call import Call
-from ._checkpoint import Checkpoint
+from ._checkpoint import Checkpoint, SaveError
 from ._compat import config_key, thread_config
 from ._errors import Failure
 from ._map import backend_for
 from ._options import Options
-from ._reach import Guarded, Own, generators_in
+from ._reach import Guarded, Own, Repeats, generators_in
 from ._run import Item, config_vars
 from ._scheduler import Chunk, Scheduler
 from ._shipping import portable_config
@@ -182,7 +182,7 @@ class _Queue:
         self.read = 0  # tasks that have been taken
         self.is_interrupted = False
         self.checkpoint: Checkpoint | None = None
-        self.generators: dict[int, object] = {}  # of the last task that had any
+        self.repeats = Repeats()
 
     def take(self) -> _Task | None:
         """The next task that is not cancelled. From now on, it cannot be."""
@@ -275,6 +275,11 @@ class _TaskScheduler(Scheduler):
     def _failed(self, index: int, failure: Failure) -> None:
         self.done[index] = failure
 
+    def _not_saved(self, error: SaveError) -> None:
+        if isinstance(error.__cause__, OSError):  # it would fail every other task too
+            super()._not_saved(error)
+        self.done[error.index] = Failure(TypeError(f"The task {error}"), str(error))
+
     def _window(self) -> float:
         return math.inf
 
@@ -313,13 +318,12 @@ class _TaskScheduler(Scheduler):
 
     def _function_of(self, task: _Task) -> Callable[..., Any]:
         """The task's function, under its settings, and kept from generators that tasks share."""
-        fn, queue = task.fn, self._queue
+        fn = task.fn
         if not self.call.may_share_generators:
-            if task.generators.keys() & queue.generators.keys():
+            if task.generators and self._queue.repeats.add(task.generators):
                 fn = Guarded(fn, Own())
             elif self._reaches_generator:
                 fn = Guarded(fn, Own([*range(len(task.args)), *task.kwargs]))
-            queue.generators = task.generators or queue.generators
         if task.settings.key != self._own_settings.key:
             variables = list(task.settings.variables.items())
             fn = functools.partial(_run_under, task.settings.config, variables, fn)

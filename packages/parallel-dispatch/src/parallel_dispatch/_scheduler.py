@@ -245,9 +245,12 @@ class Scheduler:
             try:
                 self.checkpoint.save(indices, values, durations)
             except SaveError as error:
-                failure = Failure(error.__cause__ or error, str(error))
-                raise failure.as_error(error.index, self.done) from failure.error
+                self._not_saved(error)
         self._advance(len(values))
+
+    def _not_saved(self, error: SaveError) -> None:
+        failure = Failure(error.__cause__ or error, str(error))
+        raise failure.as_error(error.index, self.done) from failure.error
 
     def _failed(self, index: int, failure: Failure) -> None:
         if isinstance(failure.error, SharedStateError):

@@ -39,9 +39,11 @@ class Serial(Backend):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
-        self._run = _timeable(call, bind(call.guarded(), call.argnums, lambda: call.shared))
+        self._own, self._run = call.own_generators, _item_function(call)
 
     def submit(self, slot: int, indices: Sequence[int], items: Sequence[Item]) -> None:
+        if self._own is not self.call.own_generators:
+            self._own, self._run = self.call.own_generators, _item_function(self.call)
         self._next = indices[0], items[0]
 
     def wait(self, seconds: float) -> list[Event]:
@@ -95,7 +97,7 @@ class Threads(Backend):
         """What one worker thread calls for each item."""
         call = self.call
         if not self.devices:
-            return _timeable(call, bind(call.guarded(), call.argnums, lambda: call.shared))
+            return _item_function(call)
         # Copied with the first item, so that running out of device memory is that item's failure.
         shared = functools.cache(lambda: _on_default_device(call.shared))
         run = bind(call.guarded(), call.argnums, shared)
@@ -115,8 +117,10 @@ class Threads(Backend):
                 stack.enter_context(jax.set_mesh(self.mesh))
             if self.devices:
                 stack.enter_context(jax.default_device(self.devices[slot]))
-            run = self.item_function()
+            own, run = self.call.own_generators, self.item_function()
             for indices, items in chunks:
+                if own is not self.call.own_generators:
+                    own, run = self.call.own_generators, self.item_function()
                 start = time.perf_counter()
                 values, durations = run_chunk(run, indices, items, keep_going)
                 wait_for(values[-1])  # or JAX's asynchronous dispatch would make chunks look quick
@@ -131,6 +135,10 @@ class Threads(Backend):
     def close(self) -> None:
         for inbox in list(self._inboxes.values()):
             inbox.put(None)
+
+
+def _item_function(call: Call) -> ItemFunction:
+    return _timeable(call, bind(call.guarded(), call.argnums, lambda: call.shared))
 
 
 def _timeable(call: Call, run: ItemFunction) -> ItemFunction:

@@ -54,8 +54,10 @@ class _Lease:
     mid_message: bool = False  # if Ctrl-C leaves this set, the pipe cannot be used again
 
 
-def _surroundings() -> object:
-    """What a job brings, and the caller of an `Executor` may change between its tasks."""
+def _surroundings(call: Call) -> object:
+    """What a job brings, and may change before the call ends."""
+    if not call.is_live:
+        return call.own_generators
     return dict(os.environ), os.getcwd(), list(sys.path)
 
 
@@ -84,7 +86,7 @@ class Remote(Backend):
         job, packer, self._stamps = pack_job(self.call, self._variables)
         self._shared_code |= packer.sent
         self._in_job, self._wanted_then = dict(self._variables.digests), set(Variables.wanted)
-        self._surroundings = _surroundings() if self.call.is_live else None
+        self._surroundings = _surroundings(self.call)
         self._job = self.prepare(job, packer.arrays)
 
     @abc.abstractmethod
@@ -111,7 +113,7 @@ class Remote(Backend):
         self._chunk_code[slot] = packer.sent
         if self._revision != self.call.revision:
             self._revision, self._variables = self.call.revision, Variables(self.mapped_arrays)
-            if _surroundings() != self._surroundings:
+            if _surroundings(self.call) != self._surroundings:
                 self._pack_job()
         self._variables.add(packer.callables)
         self._needed[slot] = self._variables

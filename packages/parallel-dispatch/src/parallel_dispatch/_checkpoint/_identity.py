@@ -24,7 +24,7 @@ from .._run import Item
 from ._records import Refusal
 
 _LARGEST_FILE = 1 << 30  # bytes of a captured memmap that are read
-_READS_ENVIRONMENT = {"environ", "environb", "getenv", "getenvb"}
+_READS_ENVIRONMENT = {"environ", "environb", "getenv", "getenvb", "expandvars"}
 # JAX options that say where and how fast results are computed, or what is checked and logged.
 _NOT_FOR_RESULTS = re.compile(
     "platform|device|mock_|cross_host|backend|cache|log|debug|dump|traceback|check|explain|pprint"
@@ -119,14 +119,16 @@ class Program:
 
     def __init__(self, call: Call) -> None:
         self._call, self._walk = call, _VersionWalk()
-        function = self._walk.of(call.f)
-        self._roots = [function, self._walk.of(call.shared[:2], as_argument=True)]
+        function, shared = self._walk.of(call.f), self._walk.of(call.shared[:2])
+        self._roots = [function, shared]
         self._environment = dict(os.environ)
         config = jax.config.values
         settings = {name: config[name] for name in config if not _NOT_FOR_RESULTS.search(name)}
         settings["the ConfigVar settings"] = sorted(ConfigVar.active(), key=lambda x: x.name)
         self._digests = {name: self._walk.digest(x) for name, x in settings.items()}
         self._digests["what wraps the function"] = function.digest
+        # Their data identify the sweep. A function can also tell what that comparison leaves out.
+        self._digests["the order or types in the shared arguments"] = shared.digest
         self._versions: dict[Hashable, Version] = {}
         self.version = self._version_with([])
 
@@ -134,10 +136,13 @@ class Program:
         """Bytes that tell an item from others, and the version with what that item reaches."""
         if len(item) == 1 and type(item[0]) in ATOMS:
             return encode(item[0]), self.version
-        parts = [
-            _as_argument(self._walk, self._call, position, value, whole=True)
-            for position, value in zip(self._call.argnums, item, strict=True)
-        ]
+        parts = []
+        for position, value in zip(self._call.argnums, item, strict=True):
+            unread = len(self._walk.unread)
+            parts.append(self._walk.of((position, value), whole=True))
+            if len(self._walk.unread) > unread:  # an error, unless its pickle does without that
+                del self._walk.unread[unread:]
+                parts.append(_as_argument(self._walk, self._call, position, value, whole=True))
         return b"#" + b"".join(sorted(part.digest for part in parts)), self._version_with(parts)
 
     def changed(self) -> set[str]:
@@ -164,7 +169,8 @@ class Program:
 
     def _about_environment(self, parts: list[Part]) -> set[str]:
         """The words in these parts that name an environment variable, or a way to read one."""
-        words = (word for part in parts for word in part.words)
+        words = [word for part in parts for word in part.words]
+        words += [name for word in words if "$" in word for name in re.findall(r"\$\{?(\w+)", word)]
         return {word for word in words if word in self._environment or word in _READS_ENVIRONMENT}
 
 

@@ -130,7 +130,13 @@ class Checkpoint:
         identify, next_id, trials = self._program.identify, self._ids.next, self._index.trials
         with self._explaining_errors():
             for index, item in zip(indices, items, strict=True):
-                content, version = identify(item)
+                try:
+                    content, version = identify(item)
+                except TypeError as error:
+                    if not self._call.is_live:
+                        raise
+                    found[index] = Failure.raised(error)  # an executor's other tasks go on
+                    continue
                 trial_id = next_id(index, content)
                 candidates = trials.get(trial_id, ())
                 if self._old_ids and (old := trials.get(self._old_ids(index, item))):

@@ -1,7 +1,7 @@
 """What a function depends on. One walk tells what workers need, and what a saved result rests on."""
 
 from ._contents import ATOMS, Contents, Unreadable, closure_of, encode
-from ._generators import Guarded, Own, generators_in
+from ._generators import Guarded, Own, Repeats, generators_in, share_generators
 from ._modules import is_importable, is_users, is_users_file, lookup, name_of, qualified_name
 from ._walk import Part, Piece, Skim, Walk, key_token
 
@@ -12,6 +12,7 @@ __all__ = [
     "Own",
     "Part",
     "Piece",
+    "Repeats",
     "Skim",
     "Unreadable",
     "Walk",
@@ -25,4 +26,5 @@ __all__ = [
     "lookup",
     "name_of",
     "qualified_name",
+    "share_generators",
 ]

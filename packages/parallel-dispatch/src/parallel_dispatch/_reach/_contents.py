@@ -73,7 +73,7 @@ def contents(value: Any, as_argument: bool) -> Contents:
         library = isinstance(value, jax.Array), getattr(value, "weak_type", np.isscalar(value))
         form = f"array {value.dtype} {value.shape} {'' if as_argument else library}"
         return Contents(form, [_elements(value)])
-    if isinstance(value, os.PathLike):
+    if isinstance(value, os.PathLike) and not is_users(cls.__module__):
         return Contents("path", [os.fspath(value)])
     if isinstance(value, enum.Enum):
         return Contents("enum", [cls, value.name, value.value])

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from .._errors import SharedStateError
@@ -26,6 +26,8 @@ _KINDS = {
     ("torch", "Generator"),
     ("flax", "RngStream"),
 }
+
+_REMEMBERED = 4096  # generators, so that an endless source does not fill the memory
 
 Generators = dict[int, object]  # by id
 
@@ -63,6 +65,28 @@ def generators_in(value: object, items: float = math.inf) -> Generators:
     search = _Search(items)
     search.reach([search.of(value)])
     return search.found
+
+
+class Repeats:
+    """Notices when a generator of an earlier item turns up again."""
+
+    def __init__(self) -> None:
+        self._recent: Generators = {}
+
+    def add(self, generators: Generators) -> bool:
+        """Take in one item's generators, and tell whether another item had any of them."""
+        is_repeat = any(key in self._recent for key in generators)
+        self._recent |= generators
+        while len(self._recent) > _REMEMBERED:
+            del self._recent[next(iter(self._recent))]
+        return is_repeat
+
+
+def share_generators(items: Sequence[object]) -> bool:
+    """Whether two items hold one generator. If the first and the last have none, none is read."""
+    if len(items) < 2 or not generators_in([items[0], items[-1]]):
+        return False
+    return any(map(Repeats().add, map(generators_in, items)))
 
 
 class Own(NamedTuple):

@@ -100,15 +100,13 @@ def lookup(module: str, name: str) -> Any:
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))
 
 
-def name_of(obj: object) -> tuple[str, str] | None:
+def name_of(obj: Any) -> tuple[str, str] | None:
     """The module and the qualified name under which `lookup` finds this very object."""
-    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
-    if not (isinstance(module, str) and isinstance(name, str) and module in sys.modules):
-        return None
-    try:
-        return (module, name) if lookup(module, name) is obj else None
-    except AttributeError:
-        return None
+    with contextlib.suppress(AttributeError, KeyError):  # a config's `__getattr__` may raise either
+        module, name = obj.__module__, obj.__qualname__
+        if isinstance(name, str) and module in sys.modules and lookup(module, name) is obj:
+            return module, name
+    return None
 
 
 def qualified_name(f: Any) -> str:

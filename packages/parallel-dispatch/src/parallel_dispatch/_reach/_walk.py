@@ -13,7 +13,6 @@ import dataclasses
 import functools
 import hashlib
 import importlib.util
-import inspect
 import io
 import itertools
 import os
@@ -32,6 +31,9 @@ from ._modules import import_if_users, is_users, is_users_function, name_of, qua
 
 _ALLOWANCE = 4096  # entries of a variable, shared out among its levels, that have their own digests
 _SAMPLE = 100  # members that a skim takes from a long container
+# Globals that Python sets. They describe a module, and are none of its settings.
+_MODULE_NOTES = {"__name__", "__doc__", "__package__", "__loader__", "__spec__", "__file__"}
+_MODULE_NOTES |= {"__path__", "__cached__", "__builtins__", "__annotations__"}
 
 
 class Piece(NamedTuple):
@@ -94,8 +96,8 @@ class Walk:
             value: anything.
             whole: has the digest cover a function that its name does not tell from others: a lambda,
                 a closure or a wrapper. Otherwise such a function is a part of its own.
-            as_argument: compares as arguments are: dicts in any order, and arrays by their elements.
-                A value that cannot be read is then an error.
+            as_argument: compares as a sweep's shared arguments are: dicts in any order, and arrays
+                by their elements. A value that cannot be read is then an error.
         """
         part = Part("", "", lambda: value)
         self._begin(part, whole, as_argument)
@@ -206,8 +208,14 @@ class Walk:
 
     def _follow(self, value: object, attributes: Chain) -> None:
         """Go down `package.config.RATE`. A module that is used as a value is needed whole."""
+        if value is sys and attributes[:1] == ("argv",):
+            self._global(vars(sys), "argv")
         for name in attributes:
-            if not (_is_users_module(value) and name in vars(value)):
+            if not _is_users_module(value):
+                return
+            if name not in vars(value):
+                if "__getattr__" in vars(value):
+                    self._global(vars(value), "__getattr__")
                 return
             value = self._global(vars(value), name)
         if _is_users_module(value):
@@ -223,7 +231,7 @@ class Walk:
         if any(chain[0] in ("globals", "eval") for chain in reading.globals):
             chains += [(name,) for name in _public(scope)]
         for name, *attributes in chains:
-            if not name.startswith("__") or not name.endswith("__"):
+            if name not in _MODULE_NOTES:
                 self._follow(self._global(scope, name), tuple(attributes))
         starts: list[tuple[str, object, Chain]] = [
             (name, read(), ()) for name, read in _held_by(f).items()
@@ -231,7 +239,7 @@ class Walk:
         for name, (module, *attributes) in reading.imports:
             starts.append((name, self._imported(f, name, module, attributes), tuple(attributes)))
         for name, value, first in starts:
-            if _is_users_module(value):
+            if _is_users_module(value) or value is sys:
                 for chain in reading.locals:
                     if chain[0] == name:
                         self._follow(value, first + chain[1:])
@@ -258,7 +266,10 @@ class Walk:
         self._begin(part)
         value = part.read()
         if part.place:
-            self._split(part.label, _without_module(value), _ALLOWANCE, {})
+            is_attribute = isinstance(part.owner, type) or part.attribute.startswith(".")
+            self._split(
+                part.label, value if is_attribute else _without_module(value), _ALLOWANCE, {}
+            )
         else:
             part.pieces[part.name] = Piece(value, self._fold(self._define(value), {}))
 
@@ -274,7 +285,7 @@ class Walk:
                 read: Callable[[], Any] = functools.partial(vars(obj).get, name)
                 label = f"{obj.__qualname__}.{name}"
                 self._need((id(obj), name), Part(label, obj.__module__, read, obj, name))
-            return [type(obj), obj.__bases__, sorted(names)]
+            return [type(obj), obj.__bases__, sorted(names), _fields_of(obj)]
         if is_users_function(obj):
             held = _held_by(obj)
             for name, read in held.items():
@@ -364,7 +375,11 @@ def _is_definition(value: Any) -> bool:
         if is_users(value.__module__):
             return True
         # A class that `exec` or `make_dataclass` made claims to be from the standard library.
-        return name_of(value) is None and any(map(is_users_function, vars(value).values()))
+        # One that a library derived from the user's, as `flax.linen.remat` does, claims that library.
+        return name_of(value) is None and (
+            any(map(is_users_function, vars(value).values()))
+            or any(map(_is_definition, value.__bases__))
+        )
     if not callable(value) or isinstance(value, types.MethodType):
         return False
     is_wrapper = "__wrapped__" in getattr(value, "__dict__", ()) and hasattr(value, "__qualname__")
@@ -374,8 +389,31 @@ def _is_definition(value: Any) -> bool:
 def _counts_in_class(name: str, value: object) -> bool:
     """Leaves out what Python and libraries note in a class, such as `__slotnames__`."""
     if name.startswith("_") and name.endswith("_"):
-        return inspect.isfunction(value) or isinstance(value, (classmethod, staticmethod))
+        is_method = isinstance(value, (types.FunctionType, classmethod, functools.partialmethod))
+        return is_method or (
+            callable(value) and hasattr(value, "__wrapped__")
+        )  # such as a jitted one
     return name != "_abc_impl" and not isinstance(value, types.MemberDescriptorType)
+
+
+def _fields_of(cls: type) -> Any:
+    """What a record class declares for its fields, and keeps apart from its attributes and code."""
+    pydantic = sys.modules.get("pydantic")
+    if pydantic and issubclass(cls, pydantic.BaseModel):
+        return [
+            (
+                name,
+                x.annotation,
+                x.default,
+                x.default_factory,
+                x.alias,
+                getattr(x, "metadata", None),
+            )
+            for name, x in getattr(cls, "model_fields", {}).items()
+        ]
+    if dataclasses.is_dataclass(cls):
+        return [(field.name, field.metadata) for field in dataclasses.fields(cls)]
+    return getattr(cls, "__struct_defaults__", None)  # msgspec's
 
 
 def _held_by(f: types.FunctionType) -> dict[str, Callable[[], Any]]:
