@@ -1,8 +1,11 @@
 """Training moves between dense optax, released states and today's, by the steps in the docs."""
 
+import io
 import json
+import pickle
 from pathlib import Path
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +14,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from flax.training import train_state
 from jax_gather_ops import RowGrad, optim
 
@@ -160,6 +163,86 @@ def test_states_of_version_0_2_restore_whole(name, move, same):
     got, want = (opt.flush(*sparse_steps(opt, table, s, IDS[3:4]))[0] for s in (old, state))
     same(got, want, 1e-2 if table.dtype == jnp.bfloat16 else 0)
     assert (got[2] != table[2]).all()
+
+
+def through_flax(saved, target):
+    return serialization.from_bytes(target, serialization.to_bytes(saved))
+
+
+def through_equinox(saved, target):
+    file = io.BytesIO()
+    eqx.tree_serialise_leaves(file, saved)
+    file.seek(0)
+    return eqx.tree_deserialise_leaves(file, target)
+
+
+@pytest.mark.parametrize("through", [through_flax, through_equinox])
+@pytest.mark.parametrize("name", ["adam", "optax", "optax, bfloat16"])
+def test_states_of_version_0_2_restore_without_orbax(name, through, move, same):
+    (opt, layout), options = RELEASED[name], {"lazy": True, "stochastic_rounding": False}
+    plain = optim.adam(0.1, **options) if name == "adam" else optim.from_optax(ADAMW, **options)
+    table, old = sample("optimiser_states_0.2.json", name, (ONES, layout()))
+    got = opt.flush(*through((table, old), (jnp.zeros_like(table), plain.init(table))))
+    same(got, (table, move(old, opt.init(table))), tol=0)
+
+
+@pytest.mark.parametrize("version", ["0.2", "format_1"])
+def test_pickled_tables_and_states_train_on_and_grow(version):
+    """Each sample is from one step on row 0."""
+    saved = Path(__file__).with_name(f"tables_and_state_{version}.pickle").read_bytes()
+    opt, (tables, state) = optim.sgd(1.0, momentum=0.5), pickle.loads(saved)
+    fresh = jgo.Tables({"a": jgo.TableSpec(3, 2)}, key=jax.random.key(0))
+    assert jax.tree.structure(tables) == jax.tree.structure(fresh)
+    grads = jgo.sparse_grad(lambda tables: tables({"a": jnp.array([1])})["a"].sum())(tables)
+    tables, state = opt.flush(*opt.step(tables, grads, state))
+    tables = tables.resize("a", 4)
+    assert tables.table("a")[:3, 0].tolist() == [-0.5, 0, 1]
+    assert opt.resize(tables, state).slots[0].table("a")[:, 0].tolist() == [0.5, 1, 0, 0]
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_flax_classes_take_states_without_a_record_from_flax_serialization(ours, same):
+    tx, plain = (optim.adam(0.1), optim.adam(0.1, lazy=True)) if ours else (ADAMW, ADAMW)
+    used = lambda tree: jax.tree.map(lambda leaf: leaf + 1, tree)
+
+    fields = {"apply_fn": None, "params": jnp.ones((3, 2))}
+    theirs = train_state.TrainState.create(tx=plain, **fields)
+    old = through_flax(used(theirs), theirs)
+    state = jgo.linen.TrainState.create(tx=tx, **fields)
+    state = state.replace(step=old.step, params=old.params, opt_state=old.opt_state).flush()
+    same(jax.tree.leaves(state)[:5], jax.tree.leaves(used(theirs)), tol=0)
+
+    model = nnx.Embed(3, 2, rngs=nnx.Rngs(0))
+    theirs = nnx.to_pure_dict(nnx.state(nnx.Optimizer(model, plain, wrt=nnx.Param)))
+    optimizer = jgo.nnx.Optimizer(model, tx, wrt=nnx.Param)
+    nnx.update(optimizer, through_flax(used(theirs), theirs))
+    kept = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(optimizer))))
+    for path, leaf in jax.tree.leaves_with_path(used(theirs)):
+        same(kept[path], leaf, tol=0)
+
+
+def test_a_linen_state_with_a_record_is_pickled(same):
+    state = jgo.linen.TrainState.create(apply_fn=None, params=jnp.ones((3, 2)), tx=TX)
+    state = state.replace(tx=None)
+    loaded = pickle.loads(pickle.dumps(state))
+    assert type(loaded) is type(state)
+    same(loaded, state, tol=0)
+
+
+def test_training_goes_on_from_a_late_step(same):
+    tx = optax.adamw(optax.cosine_decay_schedule(0.1, 2 * 10**6), weight_decay=0.2)
+    table, state = dense_steps(tx, ONES, tx.init(ONES), IDS[:2])
+    late = jax.tree.map(lambda x: x + 10**6 if x.dtype == jnp.int32 else x, state)
+    opt = optim.from_optax(tx)
+    got, _ = opt.flush(*sparse_steps(opt, table, late, IDS[2:]))
+    same(got, dense_steps(tx, table, late, IDS[2:])[0])
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_16_bit_state_is_widened_in_its_first_step(skips, same):
+    opt, params = optim.from_optax(ADAMW, skip_nonfinite=skips), [jnp.ones(3, jnp.bfloat16)] * 2
+    grads = [RowGrad([0], [1.0], 3, dtype=jnp.bfloat16), params[1]]
+    same(*(opt.step(params, grads, maker.init(params)) for maker in (ADAMW, opt)), tol=0)
 
 
 def test_a_state_without_a_record_gains_one_even_if_the_step_is_skipped(same):

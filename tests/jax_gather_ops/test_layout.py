@@ -18,6 +18,11 @@ def test_only_compat_reads_jax_internals():
     assert [path.name for path, text in FILES.items() if PRIVATE_JAX.search(text)] == ["_compat.py"]
 
 
+def test_few_arguments_are_typed_as_any():
+    types = [ast.unparse(n.annotation) for n in NODES if isinstance(n, ast.arg) and n.annotation]
+    assert types.count("Any") <= 0.15 * len(types)
+
+
 def test_private_classes_have_names_of_their_own():
     # The layers carry the names of the libraries' own: each library has an Embed or an Embedding.
     names = collections.Counter(n.name for n in NODES if isinstance(n, ast.ClassDef))

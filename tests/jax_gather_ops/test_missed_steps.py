@@ -65,6 +65,7 @@ CAUGHT_UP = {
     "decay into momentum": optax.chain(optax.add_decayed_weights(0.5), optax.sgd(SCHEDULE, 0.9)),
     "clipped nadamw": optax.chain(optax.clip(1.0), optax.nadamw(SCHEDULE, weight_decay=0.3)),
     "injected": optax.inject_hyperparams(optax.adamw)(SCHEDULE, b1=lambda n: 0.9 - n / 500),
+    "b2 from zero": optax.inject_hyperparams(optax.adam)(0.01, b1=0.3, b2=lambda n: 0.9 * (n > 0)),
     "rmsprop": optax.rmsprop(SCHEDULE, momentum=0.5, centered=True),
     "radam": optax.radam(SCHEDULE),
     "lion": optax.lion(SCHEDULE, weight_decay=0.3),
@@ -164,9 +165,12 @@ def test_a_rule_with_an_extra_argument_of_its_own_is_flushed():
     assert opt.flush(table, state)[0].tolist() == [0.375, 0.375]
 
 
-def test_a_batch_of_runs_and_their_derivatives(same):
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_batch_of_runs_and_their_derivatives(skips, same):
     def final(train, make, rate):
-        table, _ = train(make(rate, weight_decay=0.3, eps_root=1e-9), *problem(steps=5))
+        table, _ = train(
+            make(optax.adamw(rate, weight_decay=0.3, eps_root=1e-9)), *problem(steps=5)
+        )
         return jnp.sin(table).sum()
 
     def both(*way):
@@ -174,8 +178,17 @@ def test_a_batch_of_runs_and_their_derivatives(same):
             jnp.array([0.1, 0.2])
         )
 
-    wrapped = lambda rate, **options: optim.from_optax(optax.adamw(rate, **options))
-    same(both(sparsely, wrapped), both(densely, optax.adamw), 1e-3)
+    wrapped = lambda tx: optim.from_optax(tx, skip_nonfinite=skips)
+    same(both(sparsely, wrapped), both(densely, lambda tx: tx), 1e-3)
+
+
+@pytest.mark.parametrize(("value", "want"), [(3.0, -3.0), (np.nan, 0.0)])
+def test_the_derivative_of_a_step_that_may_be_skipped(value, want):
+    def total(rate):
+        opt, table = optim.sgd(rate, skip_nonfinite=True), jnp.ones(2)
+        return opt.step(table, RowGrad([0], [value], 2), opt.init(table))[0].sum()
+
+    assert jax.grad(total)(0.1) == want
 
 
 def test_each_leaf_has_its_own_mask_and_each_part_its_own_rule(same):
@@ -247,8 +260,9 @@ def test_a_state_with_a_record_is_used_as_optax_s_own(same):
         optim.from_optax(tx, lazy=True).step(table, table, state)
 
 
-def test_a_step_that_copies_a_large_table_says_so():
-    opt, table = optim.adam(0.1), jax.ShapeDtypeStruct((10**6, 8), "float32")
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_step_that_copies_a_large_table_says_so(skips):
+    opt, table = optim.adam(0.1, skip_nonfinite=skips), jax.ShapeDtypeStruct((10**6, 8), "float32")
     args = table, RowGrad([1], jnp.ones((1, 8)), 10**6), jax.eval_shape(opt.init, table)
     for donated in ((), 0, 2):
         with pytest.warns(UserWarning, match=r"copies a whole float32\[1000000, 8\]") as caught:

@@ -71,8 +71,15 @@ def donated_arguments(ctx: mlir.LoweringRuleContext, aval: Aval) -> list[bool]:
 
 
 def is_lowering_a_loop() -> bool:
-    """Whether the operation being lowered is in the body of a loop. Only the stack shows that."""
-    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
+    """Whether the operation being lowered is in the body of a loop. Only the stack shows that.
+
+    A loop whose condition is a bare flag does not count: `skip_nonfinite` runs one in each step.
+    """
+    return any(
+        frame.f_code.co_name == "_while_lowering"
+        and open_jaxpr(frame.f_locals["cond_jaxpr"])[0].eqns
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def copy_first_if_alone(primitive: Primitive) -> None:

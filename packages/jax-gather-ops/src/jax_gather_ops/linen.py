@@ -139,15 +139,23 @@ class TrainState(train_state.TrainState):
             return self
         if hasattr(self, "missed"):
             return self.replace(missed=record)
-        base: Any = type(self)
-        return _with_missed(base)(**vars(self), missed=record)
+        return _make_with_missed(type(self), vars(self) | {"missed": record})
 
 
 @functools.cache
 def _with_missed(base: Any) -> Any:
     """A subclass with the field `missed`. Even as None, it would be a key in a checkpoint."""
-    members = {"__annotations__": {"missed": Any}, "missed": struct.field(kw_only=True)}
+    members = {
+        "__annotations__": {"missed": Any},
+        "missed": struct.field(kw_only=True),
+        # pickle cannot find this class by its name.
+        "__reduce__": lambda self: (_make_with_missed, (base, vars(self))),
+    }
     return type(base.__name__, (base,), members)
+
+
+def _make_with_missed(base: type, fields: dict[str, PyTree]) -> Any:
+    return _with_missed(base)(**fields)
 
 
 def _has_scales(tree: PyTree) -> bool:

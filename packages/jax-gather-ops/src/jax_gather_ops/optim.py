@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ._optim.base import Optimizer
+from ._optim.base import Optimizer, State
 from ._optim.from_optax import from_optax
-from ._optim.from_rule import Rate, State, from_rule, require
+from ._optim.from_rule import Rate, from_rule, require
 from ._optim.partition import partition
 from ._types import trailing
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, Int32, PyTree
 
 from .. import grads as grad_ops
 from .._row_grad import Gradient, batch_shape, dense_shape, is_row_grad, rows_of
 from .._row_lists import expand
 from .._types import in_range, is_trainable
+from .guard import apply_if
 from .resize import carry_over
 
 STATE_DOES_NOT_FIT = (
@@ -23,6 +23,19 @@ STATE_DOES_NOT_FIT = (
     "step(params, grads, state). If params holds a Python float, which init skips and jax.jit "
     "turns into an array, make it an array first."
 )
+
+
+# Pickled states name this class by its module, so it stays here.
+class State(NamedTuple):
+    """The state of a built-in optimiser. If rows can miss steps, it has a third field, `missed`.
+
+    Attributes:
+        steps: The number of steps taken.
+        slots: The rule's accumulators, each a tree like the parameters.
+    """
+
+    steps: Int32[Array, ""]
+    slots: tuple[PyTree, ...]
 
 
 def _up_to_date(params: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
@@ -87,12 +100,10 @@ def optimizer(
         if not skip_nonfinite:
             return take(floats, state)
         _, complete = jax.eval_shape(flush, floats, state)
-        if len(jax.tree.leaves(complete)) > len(jax.tree.leaves(state)):
-            # A state from dense training gains a record, whether or not the step is taken.
+        if _dtypes(complete) != _dtypes(state):
+            # A state from dense training gains a record and is widened, even if the step is skipped.
             floats, state = flush(floats, state)
-        # A loop of one turn or none. On a GPU, XLA copies the tables into and out of a `cond`.
-        start = _all_finite(grads), (floats, state)
-        return lax.while_loop(lambda c: c[0], lambda c: (~c[0], take(*c[1])), start)[1]
+        return apply_if(_all_finite(grads), lambda both: take(*both), (floats, state))
 
     def whole_step(
         params: PyTree, grads: PyTree, state: PyTree, **extra: PyTree
@@ -111,6 +122,10 @@ def optimizer(
         return _with(trained, params, floats), state
 
     return Optimizer(lambda params: init(_only(_trained(params), params)), whole_step, whole_flush)
+
+
+def _dtypes(tree: PyTree) -> list[jnp.dtype]:
+    return [leaf.dtype for leaf in jax.tree.leaves(tree)]
 
 
 def _all_finite(grads: list[Gradient]) -> Array:

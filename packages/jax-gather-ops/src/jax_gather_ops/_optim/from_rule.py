@@ -7,25 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int32, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
-from .base import Optimizer
+from .base import Optimizer, State
 from .from_optax import from_stepper
 from .stepper import Stepper
 
 Rate = ArrayLike | Callable[[Array], ArrayLike]
-
-
-class State(NamedTuple):
-    """The state of a built-in optimiser. If rows can miss steps, it has a third field, `missed`.
-
-    Attributes:
-        steps: The number of steps taken.
-        slots: The rule's accumulators, each a tree like the parameters.
-    """
-
-    steps: Int32[Array, ""]
-    slots: tuple[PyTree, ...]
 
 
 class _Transformation(NamedTuple):

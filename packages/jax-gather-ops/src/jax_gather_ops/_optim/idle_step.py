@@ -28,6 +28,8 @@ Scalar: TypeAlias = Any
 
 # Stands in for an `eps` of zero, by which the limit for a small `v` would divide.
 _LEAST_OFFSET = 1e-18
+# Stands in for a decay of zero under a root, at which a schedule for Adam's `b2` may start.
+_LEAST_DECAY = 1e-12
 _UNCHANGED = (*PLACEMENTS, "copy", "stop_gradient", "convert_element_type")
 _KEEP_ZERO = ("abs", "square", "sqrt", "sign", "tanh", "real", "conj", "reduce_sum", "reduce_max")
 
@@ -122,7 +124,12 @@ def _decay(term: Term, step: dict[Term, Sum]) -> Scalar | None:
     of_array, of_root = factors
     if isinstance(of_array * of_root, float) and of_array**2 >= of_root:
         return None  # The quotient would grow, until its offset stops it.
-    return of_array / of_root**0.5
+    return of_array / _nonzero(of_root) ** 0.5
+
+
+def _nonzero(decay: Scalar) -> Scalar:
+    """A decay that can be divided by. One that is known to be zero has been dropped from its sum."""
+    return decay if isinstance(decay, float) else jnp.where(decay == 0, _LEAST_DECAY, decay)
 
 
 def _apply(eqn: Equation, operands: list[Symbol]) -> Symbol:
@@ -239,7 +246,7 @@ def _root(x: Symbol) -> Symbol:
     found = _one_array({term: weight for term, weight in x.items() if term != ONE})
     if found is None:
         return None
-    array, factor = found
+    array, factor = found[0], _nonzero(found[1])
     return _Root(array, factor**0.5, x[ONE] / factor if ONE in x else 0.0, 0.0)
 
 

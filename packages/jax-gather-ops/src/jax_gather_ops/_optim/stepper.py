@@ -68,6 +68,7 @@ class Stepper:
         self, params: PyTree, state: PyTree, record: Record | None
     ) -> tuple[PyTree, PyTree, Record | None]:
         """Bring every row up to date."""
+        state = self._widened(params, state)
         if record is None or not record.v1:
             return params, state, record or self.start(params, state, warn=False)
         plans = self._plans_outside_a_step(params, state)
@@ -102,6 +103,7 @@ class Stepper:
 
         Returns the new parameters, state and record, and with `keep_updates` the updates.
         """
+        state = self._widened(params, state)
         leaves, slots = jax.tree.leaves(params), jax.tree.leaves(state)
         update = flat_update(self.transformation, params, state, extra)
         traced, plans = make_plans(update, self._types(leaves), state, self.lazy)
@@ -162,6 +164,17 @@ class Stepper:
     def _as_seen(self, param: Array) -> Array:
         param = jnp.asarray(param)
         return widened(param) if self.widens else param
+
+    def _widened(self, params: PyTree, state: PyTree) -> PyTree:
+        """`state` in the dtypes of `init`. Dense optax keeps it in those of narrow parameters."""
+        if not any(map(self._is_rounded, jax.tree.leaves(params))):
+            return state
+        wanted = jax.tree.leaves(jax.eval_shape(self.init, params))
+        slots = [
+            _cast(slot, like) if self._is_rounded(slot) else slot
+            for slot, like in zip(jax.tree.leaves(state), wanted, strict=True)
+        ]
+        return _like(state, slots)
 
     def _types(self, leaves: Sequence[Array]) -> list[Value]:
         return jax.eval_shape(lambda: [self._as_seen(leaf) for leaf in leaves])

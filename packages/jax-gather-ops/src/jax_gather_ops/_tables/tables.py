@@ -23,17 +23,35 @@ from .requests import Input, make_requests
 from .specs import Feature, TableSpec, check_positive
 from .stacks import MAX_STRIPES, Stack, plan_stacks
 
+_SHARD_ABOVE = 2**20
+_STRIPES = 3840
+
 
 class _Layout(NamedTuple):
-    """The static part of a `Tables`."""
+    """The static part of a `Tables`. Pickles hold it, so a new field needs a default."""
 
     stacks: tuple[Stack, ...]
     features: tuple[tuple[str, Feature], ...]
     mode: Mode
-    # What `resize` needs to plan the stacks again. The specs have no `init`.
-    specs: tuple[tuple[str, TableSpec], ...]
-    shard_above: int
-    stripes: int
+    # What `resize` needs to plan the stacks again. `sharded` has the specs that set that option.
+    sharded: tuple[tuple[str, bool], ...] = ()
+    shard_above: int = _SHARD_ABOVE
+    stripes: int = _STRIPES
+
+    def specs(self) -> dict[str, TableSpec]:
+        """The specs that the stacks were planned from, without their `init`."""
+        sharded = dict(self.sharded)
+        return {
+            name: TableSpec(
+                rows,
+                stack.width,
+                optimizer=stack.optimizer,
+                dtype=stack.dtype,
+                sharded=sharded.get(name),
+            )
+            for stack in self.stacks
+            for name, rows in stack.tables
+        }
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -82,8 +100,8 @@ class Tables:
         mesh: Mesh | None = None,
         axis: Hashable | tuple[Hashable, ...] = None,
         mode: Mode = "nan",
-        shard_above: int = 2**20,
-        stripes: int = 3840,
+        shard_above: int = _SHARD_ABOVE,
+        stripes: int = _STRIPES,
     ) -> None:
         check_policy("Tables", mode, None)
         check_positive("Tables", "stripes", stripes)
@@ -91,11 +109,12 @@ class Tables:
             raise ValueError(f"Tables: stripes must be at most {MAX_STRIPES}, but is {stripes}.")
         inputs = _checked_features(tables, features)
         stacks = plan_stacks(tables, shard_above, int(stripes))
-        shapes = tuple(
-            (name, dataclasses.replace(spec, dtype=jnp.dtype(spec.dtype).name, init=None))
+        sharded = tuple(
+            (name, spec.sharded)
             for name, spec in sorted(tables.items())
+            if spec.sharded is not None
         )
-        self._layout = _Layout(stacks, inputs, mode, shapes, shard_above, int(stripes))
+        self._layout = _Layout(stacks, inputs, mode, sharded, shard_above, int(stripes))
         self._stacks: dict[str, Any] = {}
         for i, stack in enumerate(self._layout.stacks):
             sharding = _sharding(stack, mesh or jax.sharding.get_abstract_mesh(), axis)
@@ -219,7 +238,7 @@ class Tables:
             ValueError: If there is no such table, or it has more rows than `rows`.
         """
         layout, (_, before) = self._layout, self._stack_of(name).span(name)
-        specs = dict(layout.specs)
+        specs = layout.specs()
         specs[name] = dataclasses.replace(specs[name], rows=rows, init=init)
         if rows < before:
             raise ValueError(
@@ -237,7 +256,7 @@ class Tables:
             axis=axis,
             mode=layout.mode,
             shard_above=layout.shard_above,
-            stripes=layout.stripes,
+            stripes=next((s.stripes for s in layout.stacks if s.stripes), layout.stripes),
         )
         return with_rows_of(larger, self)
 
