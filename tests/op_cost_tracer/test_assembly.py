@@ -1,5 +1,6 @@
 """A step that is assembled from pieces, against the trace of the whole step."""
 
+import dataclasses
 import random
 
 import pytest
@@ -59,6 +60,9 @@ def test_the_pieces_add_up_to_the_whole_trace(seed):
 @pytest.mark.parametrize("seed", seeds(5, 25))
 def test_resized_pieces_are_those_traced_at_that_size(seed):
     model, options = draw(1000 + seed)
+    if options.mode == "train" and not options.lora:
+        more = [{"remat": "offload"}, {"remat": "qkv"}, {"dtype": "fp8"}, {"attention": "naive"}]
+        options = dataclasses.replace(options, **more[seed % 4])
     resized, traced = (
         report_of(model, pieces_of(model, PRESETS[model], options, resizes=resizes), options)
         for resizes in (True, False)

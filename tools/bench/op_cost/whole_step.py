@@ -64,9 +64,7 @@ def build_step(arch, options, mesh=None):
 
 def whole_report(arch, options):
     """The step's report from one trace, with what a tuned framework does that JAX cannot express."""
-    program = plain_program(*build_step(arch, options))
-    program.tuned = True
-    costs = analyse(program)
+    costs = analyse(plain_program(*build_step(arch, options)))
     routine = costs._step.routine
     if options.mode == "train" and options.accumulate > 1:
         routine = routines.accumulate_in_matmuls(routine)

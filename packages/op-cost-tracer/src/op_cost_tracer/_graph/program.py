@@ -35,7 +35,8 @@ class Program:
     assumptions: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # the assumptions that are mere guesses
     # A built-in model stands for a tuned framework on an accelerator. It has none of the gaps of
-    # XLA's heap on a CPU, and holds a layer's gathered weights throughout its backward pass.
+    # XLA's heap on a CPU, and holds a layer's gathered weights throughout its backward pass. Its
+    # loops are never pipelines.
     tuned: bool = False
     # An eager front end sees each buffer allocated and freed, and gives those times here, counted
     # in ops. Nothing is then fused, and each value is a buffer that several ops may write.

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 from fractions import Fraction
 
+from op_cost_tracer._graph.cost import COUNTS, Cost
 from op_cost_tracer._graph.formulas import grouped
 from op_cost_tracer._graph.nodes import Block, Graph, Op, Value
 from op_cost_tracer._graph.program import Program
@@ -68,6 +69,7 @@ class _Resizer:
             old,
             matmul_flops=self._scaled(old.matmul_flops),
             other_flops=self._scaled(old.other_flops),
+            traffic=old.traffic and self._cost(old.traffic),
             written=self._if_marked(old.written),
             updated=self._if_marked(old.updated),
             reads=old.reads and tuple(map(self._if_marked, old.reads)),
@@ -76,6 +78,9 @@ class _Resizer:
             and dataclasses.replace(old.transfer, payload=self._if_marked(old.transfer.payload)),
         )
         return self._regrouped(op, work) if old.kernel_class == "grouped_matmul" else work
+
+    def _cost(self, cost: Cost) -> Cost:
+        return Cost(**{name: self._if_marked(getattr(cost, name)) for name in COUNTS})
 
     def _regrouped(self, op: Op, work: Work) -> Work:
         """A grouped matmul is not linear in its rows: it reads only the experts that they chose."""

@@ -77,8 +77,9 @@ class GraphBuilder:
         class_names: Collection[str],
         kernel_work: KernelRule,
         while_trips: StatedTrips,
+        tuned: bool,
     ) -> None:
-        self.rules = rules
+        self.rules, self.tuned = rules, tuned  # as in `Program`
         self.while_trips = while_trips
         self.while_lines: dict[str, None] = {}  # of the while loops met so far
         self._kernel_work = kernel_work

@@ -20,7 +20,7 @@ from op_cost_tracer._jax.static_values import StaticValues
 
 def allow_for_bubble(builder: GraphBuilder, loop: Block, body: Jaxpr) -> None:
     """If a loop is a pipeline, set the share of its trips that is useful."""
-    if doubt_if_unrolled(builder, loop.bodies[0], body):
+    if builder.tuned or doubt_if_unrolled(builder, loop.bodies[0], body):
         return
     stages = _stages_on_devices(builder.static, loop)
     idle, shape = stages - 1, None

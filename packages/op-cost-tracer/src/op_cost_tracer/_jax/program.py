@@ -36,24 +36,26 @@ KNOWN = frozenset({*RULES, *IDENTITIES, *HANDLERS, *COLLECTIVES, *KERNELS})
 declare_built_in(KNOWN)
 
 
-def program_of(call: FlatCall, rules: RuleSet, while_trips: StatedTrips) -> Program:
+def program_of(
+    call: FlatCall, rules: RuleSet, while_trips: StatedTrips, *, tuned: bool = False
+) -> Program:
     specs = [leaf.spec for leaf in call.leaves]
     with _mesh_of(specs), gc_paused(), devices_assumed():
         closed = _without_dead_code(plain_jaxpr(jax.jit(call.flat).trace(*specs)))
-        return _build(call, closed, rules, while_trips)
+        return _build(call, closed, rules, while_trips, tuned)
 
 
 def plain_program(fn: Callable[..., Any], args: tuple[Any, ...], donated: ArgNums = ()) -> Program:
     """The program of one of this package's own functions, which needs no guess."""
     call = FlatCall("trace", fn, args, {}, donated, ())
-    return program_of(call, RuleSet(strict=False), StatedTrips(None))
+    return program_of(call, RuleSet(strict=False), StatedTrips(None), tuned=True)
 
 
 def _build(
-    call: FlatCall, closed: ClosedJaxpr, rules: RuleSet, while_trips: StatedTrips
+    call: FlatCall, closed: ClosedJaxpr, rules: RuleSet, while_trips: StatedTrips, tuned: bool
 ) -> Program:
     specs = [leaf.spec for leaf in call.leaves]
-    builder = GraphBuilder(rules, HANDLERS, call.class_names(), kernel_work, while_trips)
+    builder = GraphBuilder(rules, HANDLERS, call.class_names(), kernel_work, while_trips, tuned)
     placement, closed = choose_placement(builder, closed, specs)
     builder.placement = placement
     jaxpr, _ = open_jaxpr(closed)
@@ -69,7 +71,8 @@ def _build(
     graph = builder.graph
     graph.inputs += inputs
     graph.outputs = builder.inline(closed, inputs)
-    doubt_if_unrolled(builder, graph, jaxpr)
+    if not tuned:
+        doubt_if_unrolled(builder, graph, jaxpr)
     while_trips.check_all_used(builder.while_lines)
 
     trees, leaves, values = dict(call.arguments), list(call.leaves), list(inputs)
@@ -106,6 +109,7 @@ def _build(
         unknown_ops=rules.unknown,
         assumptions=list(builder.assumptions),
         doubts=rules.doubts,
+        tuned=tuned,
     )
 
 

@@ -28,7 +28,7 @@ from op_cost_tracer._options.mesh import Role, axes_with, batch_ways, ways, with
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._software.software import Software
 from op_cost_tracer._steps import programs, reading
-from op_cost_tracer._steps.layout import Call, Layout
+from op_cost_tracer._steps.layout import Layout
 from op_cost_tracer._steps.programs import EMBED, HEAD, PieceName
 from op_cost_tracer._steps.zero import Shares
 from op_cost_tracer._util.dtypes import dtype_bits
@@ -69,8 +69,8 @@ class Pieces:
             self.traces += isinstance(name, int)
             if own.mode == "train":
                 call = programs.training_call(model, name, lends_table=lends and not own.lora)
-                return _without_last_casts(_program(call))
-            return _program(programs.inference_call(model, name))
+                return _without_last_casts(plain_program(*call))
+            return plain_program(*programs.inference_call(model, name))
 
         def read() -> reading.MicroBatch:
             unit = self._unit(own, name)
@@ -93,7 +93,7 @@ class Pieces:
         def read() -> reading.Update:
             model = self._model(own, name, layers, has_table=has_table)
             call = programs.update_call(model, clears=self.keeps_totals(options, name))
-            return reading.read_update(call, analyse(_program(call)), layers)
+            return reading.read_update(call, analyse(plain_program(*call)), layers)
 
         return self._once(("update", name, layers, has_table, repr(own)), read)
 
@@ -218,10 +218,4 @@ def _without_last_casts(program: Program) -> Program:
                 nodes.remove(node)
                 readers[old] -= 1
                 outputs[outputs.index(new)] = old
-    return program
-
-
-def _program(call: Call) -> Program:
-    program = plain_program(*call)
-    program.tuned = True
     return program
