@@ -48,6 +48,13 @@ SAME = {
     "compact dates": HEADER + "20250304T235000,812,96\n20250305T001034.5,12000,310\n",
     "microseconds": "time (µs),input,output\n0,812,96\n1234500000,12000,310\n".encode("cp1252"),
     "a latency beside": "time_ms,start_time,input,output\n900,0,812,96\n850,1234.5,12000,310\n",
+    "date and time apart": "Date,Time,input,output\n2025-03-04,23:50:00,812,96\n"
+    "2025-03-05,00:10:34.5,12000,310\n",
+    "javascript's offsets": HEADER + "Sun Mar 30 2025 01:50:00 GMT+0100,812,96\n"
+    "Sun Mar 30 2025 03:10:34.5 GMT+0200,12000,310\n",
+    "a comma in a name": "ts;input;output;cost, usd\n0;812;96;1,5\n1234,5;12000;310;2\n",
+    "a hash on a short row": "id,ts,input,output,note\n#1,0,812,96\n#2,1234.5,12000,310,x\n",
+    "an error with its prompt": JSONL + '{"input_tokens": 7, "output_tokens": null, "error": 429}',
     "numpy's header": "# " + CSV,
     "hashes as ids": "#," + HEADER + "#1,0,812,96\n# a comment\n#2,1234.5,12000,310\n",
     "long text": f'{HEADER[:-1]},text\n0,812,96,{"x" * 200_000}\n1234.5,12000,310,"a,\nb"\n',
@@ -88,6 +95,11 @@ def test_what_is_left_out_or_assumed_is_counted(read):
     ]
 
 
+def test_times_of_day_in_order_are_not_taken_for_one_day(read):
+    log = "day,time,input,output\n2025-03-04,10:00:00,5,5\n2025-03-05,11:00:00,5,5\n"
+    assert read(log).times == read(log, "time").times == [0, 25 * 3600]
+
+
 def times_in(name, *times, more=""):
     rows = (f"{time},{i},{o}\n" for time, (i, o) in zip(times, LENGTHS, strict=True))
     return f"{name},input{more},output{more}\n" + "".join(rows)
@@ -108,6 +120,8 @@ MOONCAKE = "".join(
         (times_in("time", 0.5, 0.5 + 1234.5 / 86400), "time:days"),
         (times_in("ts", 0, 1234500000), "ts:us"),
         (times_in("date", "01/02/2024 23:50:00", "02/02/2024 00:10:34.5"), "date:dmy"),
+        (times_in("ts", "Tue 04/03/2025 23:50:00", "Wed 05/03/2025 00:10:34.5"), "ts:dmy"),
+        (times_in("ts", "23:50:00 04.03.2025", "00:10:34.5 05.03.2025"), "ts:dmy"),
         ("time,input,output\n1234.5,12000,310\n0,812,96\n", "time"),
         ("timestamp,created,input,output\n0,7,812,96\n1234.5,8,12000,310\n", "timestamp"),
     ],
@@ -139,6 +153,9 @@ def test_times_that_read_two_ways_are_refused_with_the_flag_that_reads_them(cont
         (times_in("ts", 1700000000, 1700000000000), "spans more than 30 years"),
         (times_in("ts", "1.74109E+12", "1.74109E+12"), "spreadsheet has rounded"),
         (times_in("ts", "17:03.9", "17:13.9"), "line 2: the time is '17:03.9'"),
+        (times_in("ts", "25/03/04 23:50:00", "25/03/05 00:10:34"), "year comes first or last"),
+        (times_in("ts", 20250304, 20250305), "dates with no time of day"),
+        ("input,output,Input (%)\n5,5,40\n", "line 1: two columns of counts have the same name"),
         (times_in("ts", "23:59:50", "00:00:10"), "have no year"),
         (times_in("ts", "2024-11-03 01:30:00 PDT", "2024-11-03 01:10:00 PST"), "another zone"),
         ('input,output,note\n5,5,"hi\n6,6,b\n', "line 2: its quotes do not match"),

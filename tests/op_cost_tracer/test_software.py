@@ -37,7 +37,12 @@ def test_a_file_holds_only_what_differs_from_its_base(tmp_path):
     [
         ('base = "xl"', "xla"),
         ("[gpu]\noverlaps = 1", "no field 'gpu.overlaps'.*overlap"),
-        ("[gpu]\noverlap = 2", "gpu.overlap is 2"),
+        ("[gpu]\noverlap = 2", "gpu.overlap is 2, but must be at most 1"),
+        ("[gpu]\npool = 0", "gpu.pool is 0, but must be above 0"),
+        ('[gpu]\noverlap = "70%"', "gpu.overlap is '70%', but must be a number"),
+        ("gpu = 5", "gpu is 5, but must be a table"),
+        ('[sources]\na = "x"\n"gpu.pool" = 7', r"sources\['gpu.pool'\] is 7, but must be text"),
+        ("[[engine.limits]]\ntoken_budget = 0\nmax_running = 4", r"\[0\].token_budget is 0, but"),
         ("[gpu]\ncontext = 5", "gpu.context"),
         ("[engine]\nblock = 8", "'engine.limits' is missing"),
         ("version = 99", "Upgrade"),

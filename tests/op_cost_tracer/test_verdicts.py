@@ -74,6 +74,13 @@ def test_a_repeated_flag_is_refused(op_cost):
     assert status == 2 and "--hardware is given twice, as h100 and a100" in error
 
 
+def test_calibrate_keeps_the_report_that_it_reads(op_cost, tmp_path):
+    trace_model("gpt2").on("h100").save(path := tmp_path / "report.json")
+    saved = path.read_bytes()
+    status, _, error = op_cost("calibrate", "--report", path, "--measured", "9ms", "-o", path)
+    assert (status, path.read_bytes()) == (2, saved) and "which is an input" in error
+
+
 def test_a_gated_model_says_how_to_get_in(op_cost, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
 

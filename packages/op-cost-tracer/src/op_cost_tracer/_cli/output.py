@@ -29,16 +29,14 @@ def output_format(arguments: SimpleNamespace, known: Collection[str]) -> str:
             f"op-cost {arguments.command} writes no {chosen}. Give --format {' or '.join(known)}."
         )
     check_folder(arguments.file)
-    _refuse_to_replace_an_input(arguments)
+    refuse_to_replace(arguments, ("model", "hardware", "software", "engine", "old", "new", "log"))
     return chosen
 
 
-def _refuse_to_replace_an_input(arguments: SimpleNamespace) -> None:
+def refuse_to_replace(arguments: SimpleNamespace, inputs: Collection[str]) -> None:
     if not arguments.file or not os.path.isfile(arguments.file):
         return
-    for path in given(
-        arguments, ("model", "hardware", "software", "engine", "old", "new", "log")
-    ).values():
+    for path in given(arguments, inputs).values():
         if os.path.isfile(path) and os.path.samefile(path, arguments.file):
             raise ValueError(f"-o would replace {path}, which is an input. Give another name.")
 

@@ -9,7 +9,7 @@ from decimal import Decimal
 
 from dateutil import parser
 
-from op_cost_tracer._util.records import BadLine, Column, plain_name, read_numbers
+from op_cost_tracer._util.records import BadLine, Column, Record, plain_name, read_numbers
 
 UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400}
 _DATE_ORDERS = ("dmy", "mdy")
@@ -22,6 +22,8 @@ _NAMES = (
 )
 _UNIT_NAMES = {"s": "secs?|seconds", "ms": "ms|millis|milliseconds", "us": "us|micros|microseconds"}
 _UNIT_NAMES |= {"ns": "ns|nanos|nanoseconds", "days": "days", "": "s|utc|"}
+_TIME_OF_DAY = r"\d\d?:\d\d:\d\d([.,]\d+)?\s?([AaPp][Mm]|Z|[-+][\d:]+)?"
+_YEAR_LAST = re.compile(r"(?<![\d:/.-])(\d\d?)[/.-](\d\d?)[/.-](\d+)")
 _UNIX_TIMES, _SPREADSHEET_DATES = (9e8, 4e9), (36_000, 60_000)  # from about 2000, for decades
 
 
@@ -54,6 +56,15 @@ def _unit_in(name: str, stems: str) -> str | None:
     """The unit that ends a name, which may be "", or None if the name has none of these stems."""
     units = (u for u, ends in _UNIT_NAMES.items() if re.fullmatch(f"({stems})(in)?({ends})", name))
     return next(units, None)
+
+
+def time_cell(row: Record, name: str) -> object:
+    """A row's time. If the day and the time of day have a column each, it is both."""
+    day = row.get("date") or row.get("day")
+    clock = row.get("time" if name in ("date", "day") else name)
+    if day and ":" not in str(day) and re.fullmatch(_TIME_OF_DAY, str(clock)):
+        return f"{day} {clock}"
+    return row.get(name, "")
 
 
 def read_seconds(
@@ -96,6 +107,11 @@ def _scale(values: list[Decimal], name: str, like_mooncake: bool) -> float:
     for scale in (1, 1e-3, 1e-6, 1e-9):
         if _UNIX_TIMES[0] < least * scale < _UNIX_TIMES[1]:
             return scale
+    if all(re.fullmatch(r"20\d\d[01]\d[0-3]\d", str(number)) for number in values):
+        raise ValueError(
+            f"its column {name} seems to hold dates with no time of day, such as {values[0]}. Give "
+            f"--log-time none, or for seconds, --log-time {name}:s"
+        )
     is_date = _SPREADSHEET_DATES[0] < least <= most < _SPREADSHEET_DATES[1] or name == "date"
     is_time_of_day = most < 1 and any(_digits(number) > 4 for number in values)
     if is_date or is_time_of_day:
@@ -112,9 +128,17 @@ def _scale(values: list[Decimal], name: str, like_mooncake: bool) -> float:
     )
 
 
-def _dates(column: Column, name: str, order: str) -> list[float]:
-    starts = (re.match(r"(\d\d?)[/.-](\d\d?)[/.-]", str(cell)) for cell in column.values())
-    dates = {start.groups() for start in starts if start}
+def _is_day_first(column: Column, name: str, order: str) -> bool:
+    """How to read dates such as 04/03/2025. `order` is the user's word on it."""
+    matches = (_YEAR_LAST.search(str(cell)) for cell in column.values())
+    dates = {match.groups() for match in matches if match}
+    # In 25/03/04 and 25/03/05, it is more likely the day that changes than the year.
+    only_the_end_moves = len({d[0] for d in dates}) == 1 < len({d[2] for d in dates})
+    if only_the_end_moves and all(len(d[2]) <= 2 for d in dates) and order not in _DATE_ORDERS:
+        raise ValueError(
+            f"its column {name} does not show whether the year comes first or last. Write years "
+            "with four digits"
+        )
     possible = [o for at, o in ((1, "dmy"), (0, "mdy")) if all(int(d[at]) <= 12 for d in dates)]
     possible = [o for o in possible if o == order or order not in _DATE_ORDERS]
     if not possible or (len(possible) > 1 and len(dates) > 1):
@@ -122,7 +146,11 @@ def _dates(column: Column, name: str, order: str) -> list[float]:
             f"its column {name} does not show whether the day or the month comes first. Write all "
             f"dates one way, and give --log-time {name}:dmy, or end that with :mdy"
         )
-    day_first, zones, moments = bool(dates) and possible[0] == "dmy", set(), []
+    return bool(dates) and possible[0] == "dmy"
+
+
+def _dates(column: Column, name: str, order: str) -> list[float]:
+    day_first, zones, moments = _is_day_first(column, name, order), set(), []
 
     def zone(label: str | None, offset: int | None) -> int:
         zones.add(label if offset is None else "an offset")
@@ -132,8 +160,10 @@ def _dates(column: Column, name: str, order: str) -> list[float]:
         # A time with no seconds may be hours and minutes or minutes and seconds, and makes bursts.
         if not re.search(r"\d:\d\d:\d\d|^\d{8}T?\d{6}", str(cell)) or len(cell) > 60:
             raise _not_a_time(line, cell)
+        # dateutil takes GMT+1 for an hour behind, as POSIX does. Logs mean an hour ahead.
+        text = re.sub(r"(GMT|UTC)(?=[-+]\d)", "", cell)
         try:
-            moment = parser.parse(cell, default=datetime.min, dayfirst=day_first, tzinfos=zone)
+            moment = parser.parse(text, default=datetime.min, dayfirst=day_first, tzinfos=zone)
             moments.append(moment)
             if len(zones) > 1:
                 raise BadLine(line, f"the time {cell!r} is in another zone. Give offsets, or UTC")

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from op_cost_tracer._options.serving import MOST_REQUESTS, MOST_TOKENS
-from op_cost_tracer._serving.arrivals import read_seconds, time_column
+from op_cost_tracer._serving.arrivals import read_seconds, time_cell, time_column
 from op_cost_tracer._util.files import PathLike, read_text
 from op_cost_tracer._util.records import BadLine, Record, read_numbers, read_records
 from op_cost_tracer._util.units import format_seconds
@@ -74,7 +74,7 @@ def _read(text: str, log_time: str | None) -> RequestLog:
 
     name, unit = timed
     seconds = read_seconds(
-        {line: rows[line].get(name, "") for line in lines},
+        {line: time_cell(rows[line], name) for line in lines},
         name,
         unit,
         delimiter,
@@ -105,7 +105,7 @@ def _lengths(rows: dict[int, Record], delimiter: str) -> dict[int, tuple[int, in
         if not (input and output) and not (row.get("error") or row.get("usage", "") is None):
             missing = "output_tokens" if input else "input_tokens"
             raise BadLine(line, f"there is no {missing} among its fields ({', '.join(row):.80})")
-        if row.get(input) in (None, "") and row.get(output) in (None, ""):
+        if row.get(output) in (None, "") and (row.get("error") or row.get(input) in (None, "")):
             continue
         cells["input"][line], cells["output"][line] = row.get(input), row.get(output)
         for name in _CACHED:

@@ -7,6 +7,7 @@ import functools
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from decimal import Decimal
 from typing import Any
@@ -37,8 +38,13 @@ def read_records(
     if re.match(r"\s*(\{|\[\s*[\[{\]])", "".join(lines[first : first + 2])):
         return _json_records(lines, first), ","
     for number, line in enumerate(lines[: first + _MOST_TITLE_LINES]):
-        if is_header([plain_name(name) for name in re.split(f"[{_DELIMITERS}]", line)]):
-            delimiter = csv.Sniffer().sniff(line[:10_000], _DELIMITERS).delimiter
+        # The delimiter is the one that parts the known names. Other names may hold a comma.
+        for delimiter in _DELIMITERS:
+            names = Counter(map(plain_name, line.split(delimiter)))
+            if not is_header(names):
+                continue
+            if not is_header([name for name in names if names[name] == 1]):
+                raise BadLine(number + 1, "two columns of counts have the same name. Rename one")
             return _csv_records(lines, number, delimiter), delimiter
     return iter(()), ","
 
@@ -75,7 +81,8 @@ def _csv_records(lines: list[str], header: int, delimiter: str) -> Iterator[tupl
             # A cell may hold several lines, but two stray quotes can also enclose whole rows.
             if any(_like_a_row(text, delimiter, cells) for text in lines[line:end]):
                 raise csv.Error("a quote runs on into the next row")
-            is_comment = len(cells) < len(names) and _COMMENT.match(lines[line - 1])
+            has_counts = len(cells) >= len(names) or sum(cell.isdigit() for cell in cells) > 1
+            is_comment = not has_counts and _COMMENT.match(lines[line - 1])
             repeats_header = [plain_name(cell) for cell in cells[:3]] == names[:3]
             if any(cells) and not is_comment and not repeats_header:
                 yield line, dict(zip(names, cells + [""] * len(names), strict=False))

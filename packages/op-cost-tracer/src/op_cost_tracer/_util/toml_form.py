@@ -29,6 +29,14 @@ Number = Annotated[float, Meta(ge=0, le=1e12)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 PositiveShare = Annotated[float, Meta(ge=1e-9, le=1)]
 Origin = Literal["sheet", "measured", "fitted", "guessed"]
+_KINDS = {
+    "float": "a number",
+    "int": "a whole number",
+    "str": "text in quotes",
+    "bool": "true or false",
+    "object": "a table",
+    "array": "a list",
+}
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:
@@ -52,10 +60,13 @@ def take_version(data: dict[str, Any], source: str, newest: int) -> int:
 def from_table(data: Mapping[str, Any], kind: type[T], source: str) -> T:
     """An instance of the dataclass `kind`. An error names the `source` and the field."""
     try:
-        return msgspec.convert(_convert(data, inspect.type_info(kind), _read, ""), kind)
-    except (ValueError, msgspec.ValidationError) as error:
-        cause = _in_plain_words(str(error), data)
-        raise ValueError(f"{source}: {cause}{'' if cause[-1] in '.?' else '.'}") from None
+        numbers = _convert(data, inspect.type_info(kind), _read, "")
+        return msgspec.convert(numbers, kind)
+    except msgspec.ValidationError as error:
+        cause = _in_plain_words(_with_key(str(error), numbers, kind), data)
+    except ValueError as error:
+        cause = str(error)
+    raise ValueError(f"{source}: {cause}{'' if cause[-1] in '.?' else '.'}")
 
 
 def to_table(value: object) -> dict[str, Any]:
@@ -95,6 +106,18 @@ def _convert(data: Any, kind: inspect.Type, quantity: Callable[[Any, str], Any],
     return converted
 
 
+def _with_key(message: str, data: dict[str, Any], kind: type) -> str:
+    """msgspec writes [...] for a table's key. Find it by trying each entry alone."""
+    if table := re.search(r"`\$\.(\w+)\[\.\.\.\]`", message):
+        for key, value in data[table[1]].items():
+            try:
+                msgspec.convert(data | {table[1]: {key: value}}, kind)
+            except msgspec.ValidationError as error:
+                if str(error) == message:
+                    return message.replace("[...]", f"['{key}']")
+    return message
+
+
 def _in_plain_words(message: str, data: Any) -> str:
     """One of msgspec's messages, with the field first and its value as it was written."""
     cause, _, place = message.partition(" - at `$.")
@@ -103,6 +126,14 @@ def _in_plain_words(message: str, data: Any) -> str:
         return f"the field {f'{place}.{missing[1]}'.lstrip('.')!r} is missing"
     if not place:
         return message
-    for key in re.sub(r"\[.*", "", place).split("."):
-        data = data[key]
-    return f"{place} is {data!r:.60}: {cause[0].lower()}{cause[1:].replace('`', '')}"
+    for field, index, key in re.findall(r"(\w+)|\[(\d+)\]|\['(.*)'\]", place, re.DOTALL):
+        data = data[int(index) if index else field or key]
+    expected = re.match(r"Expected `(\w+)[^`]*`(?: ([<>])= (\S+))?", cause)
+    if not expected:
+        return f"{place} is {data!r:.60}: {cause}"
+    kind, side, bound = expected.groups()
+    if side:
+        wanted = f"at {'most' if side == '<' else 'least'} {float(bound):g}"
+    else:
+        wanted = _KINDS.get(kind, kind)
+    return f"{place} is {data!r:.60}, but must be {wanted.replace('at least 1e-09', 'above 0')}"

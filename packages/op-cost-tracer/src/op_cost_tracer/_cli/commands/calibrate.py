@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from op_cost_tracer._cli.commands.hardware import profiles_table
-from op_cost_tracer._cli.output import check_folder, write
+from op_cost_tracer._cli.output import check_folder, refuse_to_replace, write
 from op_cost_tracer._public.hardware import Hardware, resolve, to_toml
 from op_cost_tracer._public.report import Report
 from op_cost_tracer._util.units import parse_seconds
@@ -17,6 +17,7 @@ from op_cost_tracer._util.units import parse_seconds
 
 def run(arguments: SimpleNamespace) -> int:
     check_folder(arguments.file)
+    refuse_to_replace(arguments, ["report"])  # a profile may be adjusted in place
     adjusting = arguments.report or arguments.measured or arguments.hardware
     hardware = _adjusted(arguments) if adjusting else Hardware.calibrate(progress=True)
     names = (f"{hardware.name}{f'-{n}' * (n > 1)}.toml" for n in itertools.count(1))
