@@ -208,3 +208,11 @@ def test_recomputation_never_raises_the_peak(seed):
     remats = "none", "projections", "dots", "qkv", "full"
     peaks = {remat: trace_model(model, remat=remat, **options).peak_memory for remat in remats}
     assert max(peaks.values()) == peaks["none"], json.dumps(peaks)
+
+
+@pytest.mark.one_version
+def test_recomputation_keeps_no_dequantised_experts():
+    model, options = PRESETS["gpt-oss-120b"], {"mode": "train", "batch": 8, "seq": 64, "lora": 16}
+    none, full = (trace_model(model, remat=remat, **options) for remat in ("none", "full"))
+    assert full.peak_memory < none.peak_memory
+    assert full.predict("h100").seconds < 1.5 * none.predict("h100").seconds

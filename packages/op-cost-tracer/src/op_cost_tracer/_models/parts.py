@@ -188,6 +188,8 @@ class Bound:
         dtype = self.options.dtype if is_narrow else scheme and scheme.activations
         beside = (*_SCALES, *_COPY) if name == "weight" else ()
         stored = {key: self[key] for key in (name, *beside) if key in self}
+        # A recomputed layer keeps its gathered weights for its backward pass, but not dequantised.
+        keeps_narrow = not self.regather and "scales" in stored
 
         def product(
             matmul: Callable[..., Array],
@@ -196,7 +198,7 @@ class Bound:
             stored: Params,
             sizes: Array | None,
         ) -> Array:
-            whole = self._gathered(stored)
+            whole = stored if keeps_narrow else self._gathered(stored)
             with kernel() if "scales" in stored else contextlib.nullcontext():
                 matrix = _dequantised(whole, name, scheme, self.dtype)
                 matrix = matrix.T if weight.table else matrix
@@ -210,8 +212,10 @@ class Bound:
         run: Callable[..., Array] = functools.partial(product, narrow.matmul_value)
         if self.options.mode == "train":
             differentiable = functools.partial(product, narrow.matmul)
-            run = kernels.saves_inputs(differentiable, run) if self.regather else differentiable
-        return run(x, self._cast(x, dtype) if dtype else None, stored, sizes)
+            again = self.regather or keeps_narrow
+            run = kernels.saves_inputs(differentiable, run) if again else differentiable
+        cast = self._cast(x, dtype) if dtype else None
+        return run(x, cast, self._gathered(stored) if keeps_narrow else stored, sizes)
 
     def enter(self, x: Array) -> Array:
         """A norm's output over the whole sequence. If matmuls are narrow, it is sent narrow."""
