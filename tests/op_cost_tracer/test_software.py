@@ -32,6 +32,13 @@ def test_a_file_holds_only_what_differs_from_its_base(tmp_path):
     assert (mine.name, mine.gpu) == ("mine", expected)
 
 
+def test_a_file_with_no_base_still_reserves_memory(tmp_path):
+    own = written(tmp_path, "[gpu]\noverlap = 0.5")
+    reports = (trace_model("gpt2", software=software, **SHARDED) for software in (own, "xla"))
+    ours, usual = (report.predict("h100-sxm").reserved_bytes for report in reports)
+    assert ours == usual > 5e9
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -216,3 +216,10 @@ def test_recomputation_keeps_no_dequantised_experts():
     none, full = (trace_model(model, remat=remat, **options) for remat in ("none", "full"))
     assert full.peak_memory < none.peak_memory
     assert full.predict("h100").seconds < 1.5 * none.predict("h100").seconds
+
+
+@pytest.mark.one_version
+def test_recomputation_copies_no_weights_of_experts():
+    step = {"mode": "train", "lora": 16, "batch": 2, "seq": 64}
+    kept, full = (trace_model("qwen3-next-80b-a3b", remat=r, **step) for r in ("none", "full"))
+    assert full.peak_memory <= kept.peak_memory

@@ -53,7 +53,7 @@ class MemoryUsage:
         self._repeats = self._find_repeats()
 
         self._add_inputs(reusable)
-        self._add_slices(slices)
+        self._add_slices(() if tuned else slices)  # a framework has an array for each layer
         for index, kernel in enumerate(fused.kernels):
             self._add_kernel(index, kernel)
         self._copy_aliased_outputs(reusable)

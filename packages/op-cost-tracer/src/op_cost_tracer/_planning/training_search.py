@@ -26,12 +26,12 @@ from op_cost_tracer._timing.machine import Machine
 from op_cost_tracer._timing.pipeline import Clock, step_seconds
 from op_cost_tracer._util.search import Search
 
-MOST_LAYOUTS, _MOST_PLANS = 36, 10  # a layout is a sharding with a policy
+MOST_LAYOUTS, _MOST_PLANS = 26, 10  # a layout is a sharding with a policy
 # Without a batch, each device gets this many tokens a step, beyond which little is gained.
 _DEVICE_TOKENS, _STEP_TOKENS = 2**16, 2**26
 _FIRST_TOKENS = {False: 2**12, True: 2**14}  # of the micro-batch that a climb starts at, by `fsdp`
 _NEAR = 1.03  # a plan that is this much slower than the best is still worth timing in full
-_PATIENCE = 4  # layouts with no clear gain, after which a climb that is behind the best is given up
+_PATIENCE = 3  # layouts with no clear gain, after which a climb that is behind the best is given up
 _STALLED = 1.2  # a step that is this much longer than its work has a large bubble
 
 

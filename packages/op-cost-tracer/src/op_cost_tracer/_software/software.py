@@ -26,9 +26,10 @@ class Runtime:
 
     overlap: Share = 0.8
     fusion: Share = 0.0
-    context: Bytes = 0
-    libraries: Bytes = 0
-    collectives: Bytes = 0
+    # A file that is silent reserves what PyTorch does on a GPU. presets/torch-eager.toml has the sources.
+    context: Bytes = 512 * 2**20
+    libraries: Bytes = 256 * 2**20
+    collectives: Bytes = 1894 * 2**20
     pool: PositiveShare = 1.0
 
 
@@ -107,7 +108,7 @@ class Software:
     gpu: Runtime = Runtime()
     tpu: Runtime = Runtime()
     other: Runtime = Runtime()
-    allocator_gaps: Share = 0.0
+    allocator_gaps: Share = 0.03
     accumulates_in_matmuls: bool = True
     engine: Engine | None = None
     sources: Mapping[str, str] = field(default_factory=dict)
