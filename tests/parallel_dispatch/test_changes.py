@@ -66,6 +66,8 @@ EDITS = {
     "c = collections.defaultdict(lambda: @)\ndef f(x): return c[x]": "the code of",
     "c = types.SimpleNamespace(lock=threading.Lock(), lr=@)\ndef f(x): return c.lr": "c.lr in",
     "class C: lr = @\nclass D(C): pass\ndef f(x): return x * D().lr": "C.lr in",
+    "class C: _lr_ = @\ndef f(x): return x * C._lr_": "C._lr_ in",
+    "class C: __lr__ = @\ndef f(x): return x * C.__lr__": "C.__lr__ in",
     "class C:\n @@property\n def lr(self): return @\nc = C()\ndef f(x): return c.lr": "C.lr",
     "class C:\n __slots__ = 'lr',\nc = C()\nc.lr = @\ndef f(x): return c.lr": "c in",
     "class C:\n def __getstate__(self): return {}\nc = C()\nc.lr = @\ndef f(x): return c.lr": "c.lr",

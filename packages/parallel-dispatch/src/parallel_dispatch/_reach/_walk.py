@@ -390,9 +390,9 @@ def _counts_in_class(name: str, value: object) -> bool:
     """Leaves out what Python and libraries note in a class, such as `__slotnames__`."""
     if name.startswith("_") and name.endswith("_"):
         is_method = isinstance(value, (types.FunctionType, classmethod, functools.partialmethod))
-        return is_method or (
-            callable(value) and hasattr(value, "__wrapped__")
-        )  # such as a jitted one
+        is_wrapped = callable(value) and hasattr(value, "__wrapped__")  # such as a jitted method
+        is_number = type(value) in (int, float) and name != "__firstlineno__"
+        return is_method or is_wrapped or is_number
     return name != "_abc_impl" and not isinstance(value, types.MemberDescriptorType)
 
 
