@@ -16,11 +16,6 @@ def programs():
     return importlib.import_module("op_cost.programs")
 
 
-@pytest.fixture(scope="session")
-def published():
-    return importlib.import_module("op_cost.runs")
-
-
 @pytest.fixture
 def op_cost(capsys):
     """Run the command in this process: its exit status, output and error output."""
@@ -37,9 +32,9 @@ def op_cost(capsys):
 
 @pytest.fixture(scope="session")
 def sharded():
-    return _from_bench("sharded")
+    return importlib.import_module("op_cost.sharded")
 
 
 @pytest.fixture(scope="session")
 def published_memory():
-    return _from_bench("memory_runs")
+    return importlib.import_module("op_cost.memory_runs")

@@ -61,7 +61,7 @@ def test_the_pieces_add_up_to_the_whole_trace(seed):
 def test_resized_pieces_are_those_traced_at_that_size(seed):
     model, options = draw(1000 + seed)
     if options.mode == "train" and not options.lora:
-        more = [{"remat": "offload"}, {"remat": "qkv"}, {"dtype": "fp8"}, {"attention": "naive"}]
+        more = [{"remat": "offload"}, {"remat": "qkv"}, {"dtype": "fp8"}, {"optimizer": "muon"}]
         options = dataclasses.replace(options, **more[seed % 4])
     resized, traced = (
         report_of(model, pieces_of(model, PRESETS[model], options, resizes=resizes), options)

@@ -259,14 +259,15 @@ def test_decoding_token_by_token_equals_the_forward_pass(family):
     tokens = np.random.default_rng(1).integers(0, 64, (2, 8), dtype=np.int32)
     cache, logits = jax.tree.map(jnp.zeros_like, args[1]), []
     for position in range(8):
-        last, cache = decode(params, cache, tokens[:, position : position + 1], jnp.int32(position))
-        logits.append(last)
+        step = decode(params, cache, tokens[:, position : position + 1], jnp.int32(position))
+        cache = step["cache"]
+        logits.append(step["logits"])
     np.testing.assert_allclose(np.concatenate(logits, 1), forward(params, tokens), atol=3e-4)
     if family != "gpt_oss":
         return
-    last, kept = real(config, seq=8, mode="prefill")[0](params, tokens)
-    np.testing.assert_allclose(last, logits[-1], atol=3e-4)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=3e-4), kept, cache)
+    step = real(config, seq=8, mode="prefill")[0](params, tokens)
+    np.testing.assert_allclose(step["logits"], logits[-1], atol=3e-4)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=3e-4), step["cache"], cache)
 
 
 def built_in():

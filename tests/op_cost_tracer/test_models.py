@@ -197,7 +197,7 @@ def loss_and_gradients(name, devices=None, **choices):
     after, _, loss = fn(*args)
     # Plain SGD moves each weight by a thousandth of its gradient.
     gradients = jax.tree.map(lambda a, b: (a - np.asarray(b)) * 1e3, before, after)
-    return jax.tree.leaves((loss, gradients))
+    return jax.tree.leaves((np.asarray(loss).sum(), gradients))
 
 
 @functools.cache
@@ -238,7 +238,7 @@ def test_expert_parallel_bytes_are_those_that_xla_compiles(need_devices, sharded
     compiled = fn.lower(*args).compile()
     report = trace_model(CONFIGS["mixtral"], batch=8, seq=8, dtype="f32", **choices)
     assert report.per_device.comm_bytes == pytest.approx(sharded.bytes_sent(compiled), rel=0.1)
-    assert np.isfinite(compiled(*args)[2])
+    assert np.isfinite(compiled(*args)[2]).all()
 
 
 @pytest.mark.slow
@@ -256,5 +256,5 @@ def test_experts_give_the_same_logits_however_they_are_spread(choices, need_devi
     results = []
     for fn, args in (run("all experts", mode=mode), run("all experts", need_devices(4), **choices)):
         args = (*args[:3], 0 * args[3] + 7) if mode == "decode" else args
-        results.append(jax.tree.leaves(fn(*args))[0])
+        results.append(fn(*args)["logits"] if mode == "decode" else fn(*args))
     np.testing.assert_allclose(*results, atol=2e-4, rtol=1e-3)
