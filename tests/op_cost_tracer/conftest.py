@@ -33,8 +33,3 @@ def op_cost(capsys):
 @pytest.fixture(scope="session")
 def sharded():
     return importlib.import_module("op_cost.sharded")
-
-
-@pytest.fixture(scope="session")
-def published_memory():
-    return importlib.import_module("op_cost.memory_runs")

@@ -146,7 +146,9 @@ def test_a_nested_config_takes_the_sizes_that_transformers_would(family):
     whole = pytest.importorskip("transformers").AutoConfig.for_model(family).to_dict()
     nested = {"model_type": "llava", "text_config": {"model_type": family}}
     inner = read_architecture(nested, "nested")
-    assert dataclasses.replace(inner, assumptions=()) == read_architecture(whole, "whole")
+    assert inner.context == 0  # only one that the file states can refuse a request
+    expected = dataclasses.replace(read_architecture(whole, "whole"), context=0)
+    assert dataclasses.replace(inner, assumptions=()) == expected
     assert "Only the language model" in inner.assumptions[0]
 
 

@@ -7,6 +7,7 @@ import statistics
 import jax
 import optax
 import pytest
+from op_cost.memory_runs import MEMORY_RUNS
 from op_cost_tracer import Hardware, trace, trace_model
 from op_cost_tracer._options.presets import PRESETS
 from toys import array, each_device, mesh_of, on
@@ -87,7 +88,9 @@ def test_lora_trains_only_its_adapters():
     assert some.trainable_params == 32 * 16 * (3 * 4096 + 1024)
     assert everywhere.trainable_params == 32 * 16 * (9 * 4096 + 2 * 1024 + 3 * 14336)
     assert argument_bytes(some, "params") == 2 * PARAMS + 4 * some.trainable_params
-    assert argument_bytes(some, "opt_state") == 8 * some.trainable_params + 4
+    assert argument_bytes(some, "opt_state") == 8 * some.trainable_params + 4 * (
+        32 + 2
+    )  # and counts
     # A frozen weight has no gradient, so its backward pass is one product and not two.
     up = dict.fromkeys(("forward", "backward"), 2 * 32 * 1024 * 4096 * 14336)
     assert some.by("layer")["layers/mlp/up"].matmul_flops == sum(up.values())
@@ -251,9 +254,9 @@ def test_usable_memory_and_the_default_pool():
 
 
 @pytest.mark.slow
-def test_peak_memory_of_published_runs(published_memory):
+def test_peak_memory_of_published_runs():
     errors = [
         abs(trace_model(run.model, mode="train", **run.options).peak_memory / (run.gib * 2**30) - 1)
-        for run in published_memory.MEMORY_RUNS
+        for run in MEMORY_RUNS
     ]
     assert statistics.median(errors) <= 0.10

@@ -23,8 +23,9 @@ SMALL = PRESETS["llama-3-8b"] | {"num_hidden_layers": 4, "vocab_size": 8192}
 
 
 def cluster(gib, node=8, network=50e9):
+    """Devices that have `gib` left after the reserve, which is 2.6 GiB and 3%."""
     links = dataclasses.replace(H100.links, node_size=node, network_bandwidth=network)
-    return dataclasses.replace(H100, memory=int(gib * 2**30), links=links)
+    return dataclasses.replace(H100, memory=int((gib + 2.6) * 2**30 / 0.97), links=links)
 
 
 @pytest.mark.slow

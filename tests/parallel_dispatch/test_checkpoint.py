@@ -42,7 +42,7 @@ def saved(path):
 @pytest.mark.one_version
 def test_resume_after_sigkill(script, tmp_path, until):
     source = """
-        import dataclasses, sys, time
+        import dataclasses, pathlib, time
         from parallel_dispatch import parallel_map
 
         @dataclasses.dataclass
@@ -50,21 +50,24 @@ def test_resume_after_sigkill(script, tmp_path, until):
             value: int
 
         def f(i, names):
-            with open(sys.argv[1], "a") as log:
+            run = pathlib.Path("run").read_text()
+            with open(run, "a") as log:
                 print(i, file=log)
-            time.sleep(600 if sys.argv[1] == "first" and i >= 30 else 0.001)
+            time.sleep(600 if run == "first" and i >= 30 else 0.001)
             return Result(i * i)
 
         out = parallel_map(f, workers=2, checkpoint="sweep.db")(range(60), {"a", "b", "c"})
         assert out == [Result(i * i) for i in range(60)]
     """
     ran = lambda name: set(map(int, (tmp_path / name).read_text().split()))
-    process = script(source, "first", PYTHONHASHSEED="1")
+    (tmp_path / "run").write_text("first")
+    process = script(source, PYTHONHASHSEED="1")
     until(lambda: (tmp_path / "first").exists() and max(ran("first"), default=0) >= 30)
     process.kill()
     process.wait()
     before = saved(tmp_path / "sweep.db")
-    process = script(source, "second", PYTHONHASHSEED="2")
+    (tmp_path / "run").write_text("second")
+    process = script(source, PYTHONHASHSEED="2")
     assert process.communicate(timeout=200)[1] == ""
     assert before
     assert ran("second") == set(range(60)) - before

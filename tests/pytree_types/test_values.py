@@ -60,6 +60,7 @@ def test_host_and_devices_follow_the_exact_rule(dtype, data, rtol, atol):
     ("x", "y"),
     [
         (np.array([1e-40, 0], "f4"), np.array([2e-40, -0.0], "f4")),
+        (np.array([1, 1], "f4"), np.array([-0.0, 1], "f4")),
         (np.array([1e-39, 1], jnp.bfloat16), np.array([0, 1], jnp.bfloat16)),
         (np.array([1 + 2j, np.nan], "c8"), np.array([1 + 5j, np.nan], "c8")),
         (np.array([1, 2], "f4"), np.array([1, 2 + 1j], "c8")),

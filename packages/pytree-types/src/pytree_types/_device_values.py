@@ -200,7 +200,7 @@ def _parts(x: jax.Array) -> list[jax.Array]:
         return [x.astype(np.float64)]
     # A cast would turn a subnormal float32 into zero, so its value is taken from its bits.
     magnitude = bits & 0x7FFFFFFF
-    subnormal = jnp.where(bits < 0, -magnitude, magnitude).astype(np.float64) * 2.0**-149
+    subnormal = magnitude.astype(np.float64) * jnp.where(bits < 0, -(2.0**-149), 2.0**-149)
     return [jnp.where(magnitude < 1 << 23, subnormal, x.astype(np.float64))]
 
 

@@ -14,7 +14,7 @@ import click
 from op_cost_tracer._cli.interrupt import INTERRUPTED
 from op_cost_tracer._hardware.profile import built_in_names
 from op_cost_tracer._options import kinds
-from op_cost_tracer._options.declare import Declared, Kind
+from op_cost_tracer._options.declare import Declared, OptionKind
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._options.presets import PRESETS
 from op_cost_tracer._options.serving import Goals, ServeOptions
@@ -34,7 +34,7 @@ def _percent(text: str) -> float:
     return number
 
 
-def _completions(kind: Kind) -> Callable[..., list[Any]]:
+def _completions(kind: OptionKind) -> Callable[..., list[Any]]:
     def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[Any]:
         from click.shell_completion import CompletionItem
 
@@ -44,7 +44,7 @@ def _completions(kind: Kind) -> Callable[..., list[Any]]:
     return complete
 
 
-def _flag(names: str, kind: Kind, help: str, **more: Any) -> click.Option:
+def _flag(names: str, kind: OptionKind, help: str, **more: Any) -> click.Option:
     """A flag whose value is None unless it is given. It may be given only once."""
     if kind.parse is None:
         return click.Option(names.split(), is_flag=True, default=None, help=help)

@@ -14,7 +14,7 @@ from op_cost_tracer._util.checks import suggest
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Kind(NamedTuple):
+class OptionKind(NamedTuple):
     """The values that an option takes. Both functions raise an error that says what is wrong."""
 
     check: Callable[[str, str, Any], Any]  # (caller, name, value) to the value's usual form
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     choices: Collection[str] = ()  # for completion
 
 
-def option(default: Any, kind: Kind, help: str, *, training: bool = False) -> Any:
+def option(default: Any, kind: OptionKind, help: str, *, training: bool = False) -> Any:
     """A field of a `Declared`. With `training`, only a training step may set it."""
     metadata = {"kind": kind, "help": help, "training": training}
     if isinstance(default, dict):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
-from op_cost_tracer._options.declare import Kind
+from op_cost_tracer._options.declare import OptionKind
 from op_cost_tracer._options.mesh import AXES, MAX_DEVICES
 from op_cost_tracer._software.software import Software
 from op_cost_tracer._util.checks import check_choice, check_count, check_number, suggest
@@ -30,17 +30,17 @@ def parse_count(text: str, least: int = 1) -> int:
     raise ValueError(f"{text!r} is not a whole number{' above 0' if least else ''}, like 512 or 8k")
 
 
-def count(most: int, *, least: int = 1) -> Kind:
+def count(most: int, *, least: int = 1) -> OptionKind:
     def check(where: str, name: str, value: Any) -> int:
         number = check_count(where, name, value, least=least)
         if number > most:
             raise ValueError(f"{where}: {name} is {number:,}, above the limit of {most:,}.")
         return number
 
-    return Kind(check, functools.partial(parse_count, least=min(least, 1)), "N")
+    return OptionKind(check, functools.partial(parse_count, least=min(least, 1)), "N")
 
 
-def number(*, least: float = 1e-12, most: float = 1e12) -> Kind:
+def number(*, least: float = 1e-12, most: float = 1e12) -> OptionKind:
     """A number above 0. As a flag, it may have a currency's sign."""
 
     def parse(text: str) -> float:
@@ -49,10 +49,10 @@ def number(*, least: float = 1e-12, most: float = 1e12) -> Kind:
         except ValueError:
             raise ValueError(f"{text!r} is not a number above 0, like 2.50") from None
 
-    return Kind(functools.partial(check_number, least=least, most=most), parse, "X")
+    return OptionKind(functools.partial(check_number, least=least, most=most), parse, "X")
 
 
-def choice(*choices: str) -> Kind:
+def choice(*choices: str) -> OptionKind:
     def check(where: str, name: str, value: Any) -> str:
         check_choice(where, name, value, choices)
         return str(value)
@@ -62,10 +62,10 @@ def choice(*choices: str) -> Kind:
             raise ValueError(f"it cannot be {text!r}. {suggest(text, choices)}")
         return text
 
-    return Kind(check, parse, f"[{'|'.join(choices)}]", choices)
+    return OptionKind(check, parse, f"[{'|'.join(choices)}]", choices)
 
 
-def dtype(*dtypes: str) -> Kind:
+def dtype(*dtypes: str) -> OptionKind:
     def check(where: str, name: str, value: Any) -> str:
         full = DTYPE_ALIASES.get(str(value).lower(), str(value).lower())
         if name == "weight_dtype" and full in _DTYPES_OF_SCHEMES:
@@ -77,10 +77,10 @@ def dtype(*dtypes: str) -> Kind:
         check_choice(where, name, full, dtypes)
         return full
 
-    return Kind(check, str, "DTYPE", dtypes)
+    return OptionKind(check, str, "DTYPE", dtypes)
 
 
-def names(example: str, choices: Collection[str] = ()) -> Kind:
+def names(example: str, choices: Collection[str] = ()) -> OptionKind:
     """A list of names, or one text with commas."""
 
     def check(where: str, name: str, value: Any) -> tuple[str, ...]:
@@ -91,7 +91,7 @@ def names(example: str, choices: Collection[str] = ()) -> Kind:
             check_choice(where, name, word, choices)
         return tuple(words) if value else ()
 
-    return Kind(check, str, example, choices)
+    return OptionKind(check, str, example, choices)
 
 
 def _check_mesh(where: str, name: str, mesh: Any) -> dict[str, int]:
@@ -123,16 +123,16 @@ def _check_text(where: str, name: str, value: Any) -> str:
     return os.fspath(value)
 
 
-def text(metavar: str) -> Kind:
-    return Kind(_check_text, str, metavar)
+def text(metavar: str) -> OptionKind:
+    return OptionKind(_check_text, str, metavar)
 
 
 def _check_software(where: str, name: str, value: Any) -> Software | str:
     return value if isinstance(value, Software) else _check_text(where, name, value)
 
 
-SWITCH = Kind(lambda where, name, value: bool(value), None)
-MESH = Kind(_check_mesh, parse_mesh, "AXIS=N,...")
-AMOUNT = Kind(lambda where, name, value: parse_amount(name, value), str, "N")
-SECONDS = Kind(lambda where, name, value: parse_seconds(name, value), str, "TIME")
-SOFTWARE = Kind(_check_software, str, "NAME|FILE", Software.names())
+SWITCH = OptionKind(lambda where, name, value: bool(value), None)
+MESH = OptionKind(_check_mesh, parse_mesh, "AXIS=N,...")
+AMOUNT = OptionKind(lambda where, name, value: parse_amount(name, value), str, "N")
+SECONDS = OptionKind(lambda where, name, value: parse_seconds(name, value), str, "TIME")
+SOFTWARE = OptionKind(_check_software, str, "NAME|FILE", Software.names())

@@ -124,13 +124,14 @@ class Pieces:
             model = Transformer(self.arch, own, self.storage(own))
             shares, total = Shares(model), 0.0
             copies = 2 * (own.optimizer == "adamw") + own.has_master_copy
-            for weight in jax.tree.leaves(model.weights):
+            for path, weight in jax.tree.leaves_with_path(model.weights):
                 held = math.prod(model.parallelism.local_shape(weight))
                 total += held * dtype_bits(weight.dtype) / 8
                 if weight.trainable:
                     share = math.prod(shares.shape(weight))
                     size = 4 if own.has_master_copy else dtype_bits(weight.dtype) / 8
-                    total += size * (share if own.reduces_at_once else held)
+                    if path[0].key == "layers" or own.accumulate > 1:  # as in `keeps_totals`
+                        total += size * (share if own.reduces_at_once else held)
                     total += 0 if own.offload_optimizer else size * share * copies
             return total
 
