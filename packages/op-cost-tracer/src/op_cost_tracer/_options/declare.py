@@ -55,10 +55,11 @@ class Declared:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
         """The options from a user's keywords, of which any may be misspelt."""
+        known = defaults_of(cls)
         for name in keywords:
-            if name not in defaults_of(cls):
+            if name not in known:
                 raise UnknownOption(
-                    f"{cls.where}: there is no option {name!r}. {suggest(name, defaults_of(cls))}"
+                    f"{cls.where}: there is no option {name!r}. {suggest(name, known)}"
                 )
         return cls(**keywords)
 

@@ -43,7 +43,6 @@ class Pieces:
     def __init__(self, arch: Architecture, software: Software, *, resizes: bool = False) -> None:
         self.arch, self.software, self._resizes = arch, software, resizes
         self._known: dict[Hashable, Any] = {}
-        self.traces = 0  # of layers, so far
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._known:
@@ -66,7 +65,6 @@ class Pieces:
         def traced(batch: int) -> Program:
             sized = dataclasses.replace(own, batch=batch * batch_ways(own.mesh))
             model = self._model(sized, name, 1, has_table=True, trains_table=not lends)
-            self.traces += isinstance(name, int)
             if own.mode == "train":
                 call = programs.training_call(model, name, lends_table=lends and not own.lora)
                 return _without_last_casts(plain_program(*call))
