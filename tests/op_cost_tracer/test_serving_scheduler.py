@@ -39,7 +39,7 @@ def toy_server(
         ranks=ranks,
         reaches=[math.inf],
         token_budget=budget,
-        max_running=running,
+        max_running=min(running, budget),
         pool=pool,
         prefix=prefix,
         held=lambda tokens: -(-tokens // block) * block,

@@ -69,6 +69,23 @@ def test_diff_times_each_report_on_its_own_chip(op_cost, tmp_path):
     assert status == 1 and "step time went from" in error
 
 
+def test_diff_tells_an_edited_profile_from_that_of_an_earlier_release(op_cost, tmp_path):
+    report, old, new = trace_model("gpt2", batch=8), tmp_path / "old.json", tmp_path / "new.json"
+    report.on("h100").save(new)
+    report.on(dataclasses.replace(Hardware.named("h100"), launch=0.0)).save(old)
+    assert "step time went from" in op_cost("diff", old, new, "--fail-over", 1)[2]
+    # The same figures, in a file that was saved when they were the built-in ones.
+    old.write_text(json.dumps(json.loads(old.read_text()) | {"built_in": True}))
+    assert op_cost("diff", old, new, "--fail-over", 0)[0] == 0
+
+
+def test_serves_command_names_the_file_of_its_profile(op_cost, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Hardware.named("h100").save("mine.toml")
+    out = op_cost("serve", "gpt2", "--input", 8, "--output", 2, "--hardware", "mine.toml")[1]
+    assert out.count("op-cost serve") == 1 and out.endswith("--hardware mine.toml\n")
+
+
 def test_a_repeated_flag_is_refused(op_cost):
     status, _, error = op_cost("report", "gpt2", "--hardware", "h100", "--hardware", "a100")
     assert status == 2 and "--hardware is given twice, as h100 and a100" in error

@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from op_cost_tracer._public.report import Report
     from op_cost_tracer._public.trace import compiled_memory, trace
     from op_cost_tracer._serving.api import serve
-    from op_cost_tracer._serving.plans import ServingPlans
-    from op_cost_tracer._serving.result import Serving
+    from op_cost_tracer._serving.result import Serving, ServingPlans
     from op_cost_tracer._serving.search import plan_serving
     from op_cost_tracer._software.software import Software
     from op_cost_tracer._steps.api import trace_model
@@ -70,7 +69,7 @@ __all__ = [
 _MODULES = (
     *("_analysis.rows", "_graph.cost", "_hardware.profile", "_software.software"),
     *("_public.hardware", "_timing.kernels", "_timing.estimate", "_public.report"),
-    *("_planning.plans", "_serving.result", "_serving.plans", "_graph.op", "_public.trace"),
+    *("_planning.plans", "_serving.result", "_graph.op", "_public.trace"),
     *("_graph.regions", "_graph.registry", "_steps.api", "_planning.fit", "_serving.api"),
     "_serving.search",
 )

@@ -13,6 +13,8 @@ from op_cost_tracer._cli.output import say
 from op_cost_tracer._cli.parser import make_command
 from op_cost_tracer._util.text import one_line
 
+_BAD_INPUT = OSError, ValueError, ImportError, NotImplementedError, ArithmeticError, MemoryError
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0; with 1 for a failed budget or limit; with 2 for bad input; with 130 for Ctrl-C."""
@@ -21,21 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = _run(argv)
         except KeyboardInterrupt:
             return INTERRUPTED
-        except (
-            OSError,
-            ValueError,
-            ImportError,
-            NotImplementedError,
-            ArithmeticError,
-            MemoryError,
-        ) as error:
-            # An interrupted import may surface as any error.
-            if not was_interrupted():
-                say("error", _describe(error))
-            status = 2
-        except Exception:
-            if not was_interrupted():
+        except Exception as error:
+            if was_interrupted():  # an interrupted import may surface as any error
+                return INTERRUPTED
+            if not isinstance(error, _BAD_INPUT):
                 raise
+            say("error", _describe(error))
+            status = 2
         return INTERRUPTED if was_interrupted() else status
 
 

@@ -41,22 +41,18 @@ def refuse_to_replace(arguments: SimpleNamespace, inputs: Collection[str]) -> No
             raise ValueError(f"-o would replace {path}, which is an input. Give another name.")
 
 
-def show(
-    arguments: SimpleNamespace, form: str, result: blocks.Blocks, *, again: bool = False
-) -> None:
+def show(arguments: SimpleNamespace, result: blocks.Blocks, *, again: bool = False) -> None:
     """Write a result as a table or as a page. With `again`, a page ends with the typed command."""
     # These are slow to import, and `--help` needs neither.
     from op_cost_tracer._render.page import page
     from op_cost_tracer._render.text import text
 
-    path = getattr(arguments, "file", None)
-    if form == "html":
+    if arguments.format == "html":
         words = ["op-cost", *map(quoted, arguments.typed)] if again else []
-        write(path, page(blocks.with_command(result, "To make this page again:", words)))
+        write(arguments.file, page(blocks.with_command(result, "To make this page again:", words)))
     else:
-        write(
-            path, text(result, terminal=not path and sys.stdout is not None and sys.stdout.isatty())
-        )
+        terminal = not arguments.file and sys.stdout is not None and sys.stdout.isatty()
+        write(arguments.file, text(result, terminal=terminal))
 
 
 def check_folder(path: str | None) -> None:

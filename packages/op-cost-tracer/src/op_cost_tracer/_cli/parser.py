@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from op_cost_tracer._cli.interrupt import INTERRUPTED
+from op_cost_tracer._cli.output import output_format
 from op_cost_tracer._hardware.profile import built_in_names
 from op_cost_tracer._options import kinds
 from op_cost_tracer._options.declare import Declared, OptionKind
@@ -83,31 +84,33 @@ def _flags_of(
             yield _flag("--" + field.name.replace("_", "-"), field.metadata["kind"], help)
 
 
-def _output(*formats: str, long: str = "--output") -> list[click.Option]:
-    return [
-        _flag(
-            "--format", kinds.choice(*formats), "By default, that of -o FILE's ending, or table."
-        ),
-        _flag(f"-o {long} file", _FILE, "Write here, and not to standard output."),
-    ]
-
-
-def _command(name: str, help: str, *parameters: click.Parameter) -> click.Command:
+def _command(
+    name: str, help: str, *parameters: click.Parameter, formats: tuple[str, ...] = ()
+) -> click.Command:
     def run(**values: Any) -> int:
         arguments = SimpleNamespace(command=name, typed=click.get_current_context().obj, **values)
+        if formats:
+            arguments.format = output_format(arguments, formats)
         try:
             return importlib.import_module(f"op_cost_tracer._cli.commands.{name}").run(arguments)
         except KeyboardInterrupt:  # for which click would print a line
             return INTERRUPTED
 
+    flags = list(parameters)
+    if formats:
+        long = "--save" if name == "serve" else "--output"  # which for it is a count of tokens
+        form = kinds.choice(*formats)
+        flags.append(_flag("--format", form, "By default, that of -o FILE's ending, or table."))
+        flags.append(_flag(f"-o {long} file", _FILE, "Write here, and not to standard output."))
     return click.Command(
-        name, callback=run, params=list(parameters), help=help, short_help=help.partition(".")[0]
+        name, callback=run, params=flags, help=help, short_help=help.partition(".")[0]
     )
 
 
 def make_command() -> click.Group:
     presets = _FILE._replace(choices=PRESETS)
     model = click.Argument(["model"], shell_complete=_completions(presets))
+    searched = dict.fromkeys(["batch", "remat", "accumulate", "schedule", "interleave"], "")
     commands = [
         _command(
             "report",
@@ -118,7 +121,7 @@ def make_command() -> click.Group:
             *_flags_of(Options),
             _flag("--by", kinds.choice("layer", "op", "line", "phase", "dtype"), "The rows."),
             _flag("--require-fit", kinds.SWITCH, "Exit with 1 if the step does not fit."),
-            *_output("table", "json", "csv", "html", "trace"),
+            formats=("table", "json", "csv", "html", "trace"),
         ),
         _command(
             "fit",
@@ -126,19 +129,10 @@ def make_command() -> click.Group:
             model,
             _flag("--hardware", _HARDWARE, "The kind of device.", required=True),
             _flag("--devices", _COUNT, "By default, the fewest that fit."),
-            *_flags_of(
-                Options,
-                ["unroll"],
-                mode="train",
-                batch="",
-                remat="",
-                accumulate="",
-                schedule="",
-                interleave="",
-            ),
+            *_flags_of(Options, ["unroll"], mode="train", **searched),
             _flag("--top", _COUNT, "How many plans to show. [default: 10]"),
             _flag("--require-fit", kinds.SWITCH, "Exit with 1 if no plan fits."),
-            *_output("table", "json", "html"),
+            formats=("table", "json", "html"),
         ),
         _command(
             "serve",
@@ -147,7 +141,7 @@ def make_command() -> click.Group:
             _flag("--hardware", _HARDWARE, "The kind of device.", required=True),
             *_flags_of(ServeOptions),
             *_flags_of(Goals),
-            *_output("table", "json", "html", long="--save"),
+            formats=("table", "json", "html"),
         ),
         _command(
             "diff",
@@ -160,7 +154,7 @@ def make_command() -> click.Group:
                 "Exit with 1 if the step's FLOPs, bytes, memory or time grew by more than this, if "
                 "it stopped fitting, or if a doubt could hide a change.",
             ),
-            *_output("table", "html"),
+            formats=("table", "html"),
         ),
         _command(
             "calibrate",

@@ -22,7 +22,7 @@ def is_user_file(model: str) -> bool:
     return re.fullmatch(r".*\.py(:[^/\\]*)?", model, re.S) is not None
 
 
-def trace_user_file(model: str) -> Report:
+def trace_user_file(model: str, **options: Any) -> Report:
     file, _, name = model.rpartition(":")
     if not file.endswith(".py") or not name:
         raise ValueError(
@@ -33,7 +33,7 @@ def trace_user_file(model: str) -> Report:
         raise FileNotFoundError(f"There is no file {file}.")
     sys.path.insert(0, str(path.parent))  # as for a script, so that it finds its neighbours
     try:
-        return _trace(_load(path), file, name)
+        return _trace(_load(path), file, name, options)
     except (Exception, SystemExit) as error:
         lines = [
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
@@ -57,7 +57,7 @@ def _load(path: Path) -> dict[str, Any]:
     return vars(module)
 
 
-def _trace(names: dict[str, Any], file: str, name: str) -> Report:
+def _trace(names: dict[str, Any], file: str, name: str, options: dict[str, Any]) -> Report:
     functions = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
     if not callable(names.get(name)):
         raise ValueError(
@@ -78,5 +78,5 @@ def _trace(names: dict[str, Any], file: str, name: str) -> Report:
     if torch and any(isinstance(x, torch.Tensor | torch.nn.Module) for x in jax.tree.leaves(built)):
         from op_cost_tracer.torch import trace as trace_torch
 
-        return trace_torch(fn)(*args)
-    return trace(fn)(*args)
+        return trace_torch(fn, **options)(*args)
+    return trace(fn, **options)(*args)

@@ -7,6 +7,7 @@ from typing import Any
 
 from op_cost_tracer._analysis.costs import unknown_ops_doubt
 from op_cost_tracer._analysis.roles import ROLES, role_by_name
+from op_cost_tracer._hardware.profile import built_in, built_in_names, to_stored
 
 Json = dict[str, Any]
 
@@ -83,7 +84,13 @@ def _from_version_2(data: Json) -> Json:
     ]
     estimate = data.get("estimate") and {"reserved_bytes": 0} | data["estimate"]
     software = {"name": "xla", "base": "xla"}
-    return data | {"at_peak": at_peak, "estimate": estimate, "software": software}
+    data = data | {"at_peak": at_peak, "estimate": estimate, "software": software}
+    # These files do not say whether a profile was edited. The vendor's figures are the best sign.
+    profile = data.get("hardware") or {}
+    if profile.get("name") in built_in_names():
+        today = to_stored(built_in(profile["name"]))
+        data["built_in"] = all(profile[key] == today[key] for key in ("matmul", "memory_bandwidth"))
+    return data
 
 
 # The entry for version n turns a file of that version into one of version n + 1.

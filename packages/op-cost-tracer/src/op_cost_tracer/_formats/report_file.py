@@ -6,27 +6,18 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from op_cost_tracer._analysis.rows import Buffer, Collective, KernelRow, OpRow, Routine, Task
-from op_cost_tracer._analysis.step import Piece, Step
+from op_cost_tracer._analysis.rows import Routine, Task
+from op_cost_tracer._analysis.step import Step
 from op_cost_tracer._formats.migrations import migrate
-from op_cost_tracer._formats.schema import (
-    VERSION,
-    StoredOp,
-    StoredPipeline,
-    StoredReport,
-    StoredRoutine,
-    StoredTask,
-)
-from op_cost_tracer._graph.cost import COUNTS, METRICS, Cost
-from op_cost_tracer._hardware.profile import from_stored, to_stored
+from op_cost_tracer._formats.schema import VERSION, StoredReport, packed, unpacked
+from op_cost_tracer._graph.cost import COUNTS, METRICS
+from op_cost_tracer._hardware.profile import built_in, built_in_names, from_stored, to_stored
 from op_cost_tracer._software.software import software_from_stored, software_to_stored
-from op_cost_tracer._timing.estimate import Estimate, TimedStep
-from op_cost_tracer._timing.kernels import Times
+from op_cost_tracer._timing.estimate import TimedStep
 from op_cost_tracer._util.files import PathLike, read_json, refuse_newer
 
 
@@ -55,7 +46,7 @@ def load_report(path: PathLike) -> TimedStep:
     try:
         _check_sizes(data)
         stored = msgspec.convert(migrate(data), StoredReport)
-        step = _from_stored(stored, os.fspath(path))
+        step = _from_stored(unpacked(stored), os.fspath(path))
         if any(stored.total.get(name, 0) != getattr(step.total, name) for name in COUNTS):
             raise ValueError("total is not the sum of its ops")
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
@@ -77,115 +68,69 @@ def _check_sizes(value: object) -> None:
         raise ValueError("a number in it is absurdly large, or is not a number")
 
 
+# The fields of a report, by their names in the file.
+_FIELDS = {
+    field.name.lstrip("_"): field.name
+    for field in dataclasses.fields(TimedStep)
+    if field.name.lstrip("_") in StoredReport.__struct_fields__
+}
+
+
 def _to_stored(step: TimedStep) -> StoredReport:
-    fields = {
-        entry.name.lstrip("_"): getattr(step, entry.name) for entry in dataclasses.fields(step)
-    }
+    fields = {stored: getattr(step, name) for stored, name in _FIELDS.items()}
     fields |= {
         "version": VERSION,
         "total": {name: getattr(step.total, name) for name in METRICS},
         "per_device": {name: getattr(step.per_device, name) for name in METRICS},
-        "hardware": step.hardware and to_stored(step.hardware),
-        "at_peak": [row._asdict() for row in step.at_peak],
-        "collectives": [row._asdict() for row in step.collectives],
-        "ops": [row._asdict() for row in step._ops],
-        "kernels": [row._asdict() for row in step._step.rows()[0]],
         "software": software_to_stored(step.software),
+        "kernels": step._step.rows()[0],
     }
-    pipeline = step._step
-    fields["tasks"] = () if pipeline.send else pipeline.routine.tasks
-    if pipeline.send:
-        pieces = [[_write_routine(routine) for routine in piece] for piece in pipeline.pieces]
-        fields["pipeline"] = pipeline._asdict() | {
-            "pieces": pieces,
-            "send": pipeline.send._asdict(),
-        }
-    if step.estimate is not None:
-        layers = {layer: times._asdict() for layer, times in step.estimate.layers.items()}
-        fields["estimate"] = vars(step.estimate) | {"layers": layers}
-    # The schema picks the fields that it knows, and checks them, so what is saved can be loaded.
-    return msgspec.convert(fields, StoredReport, from_attributes=True)
+    if (hardware := step.hardware) is not None:
+        fields["hardware"] = to_stored(hardware)
+        if hardware.name in built_in_names() and vars(hardware) == vars(built_in(hardware.name)):
+            fields["built_in"] = True
+    if step._step.send:
+        fields |= {"pipeline": step._step, "tasks": []}
+    else:
+        fields["tasks"] = step._step.routine.tasks
+    # The schema checks the fields, so what is saved can be loaded.
+    return msgspec.convert(packed(fields), StoredReport)
 
 
-def _write_routine(routine: Routine) -> dict[str, Any]:
-    return {
-        "kernels": [row._asdict() for row in routine.kernels],
-        "collectives": [row._asdict() for row in routine.collectives],
-        "tasks": routine.tasks,
-    }
-
-
-def _read_routine(stored: StoredRoutine | StoredReport) -> Routine:
-    return Routine(
-        tuple(KernelRow(**_fields(row)) for row in stored.kernels),
-        tuple(Collective(**_fields(row)) for row in stored.collectives),
-        _read_tasks(stored.tasks, stored),
-    )
-
-
-def _read_pipeline(stored: StoredPipeline) -> Step:
-    depth, left = divmod(len(stored.chunks), stored.stages)
-    known = all(piece < len(stored.pieces) for chunk in stored.chunks for piece, _ in chunk)
-    if left or not depth or not known or (depth > 1 and stored.micro_batches % stored.stages):
-        raise ValueError("the pipeline's chunks do not agree with its stages and pieces")
-    pieces = tuple(Piece(*map(_read_routine, piece)) for piece in stored.pieces)
-    return Step(**_fields(stored, pieces=pieces, send=Collective(**_fields(stored.send))))
-
-
-def _from_stored(stored: StoredReport, source: str) -> TimedStep:
-    estimate = None
-    if stored.estimate is not None:
-        layers = {layer: Times(**_fields(times)) for layer, times in stored.estimate.layers.items()}
-        estimate = Estimate(**_fields(stored.estimate, layers=layers))
-    if not all(isinstance(stored.settings.get(key, 1), int | float) for key in ("tokens", "price")):
-        raise ValueError("settings has tokens or a price that is not a number")
+def _from_stored(data: dict[str, Any], source: str) -> TimedStep:
+    settings = data["settings"]
     for result, setting in (("days", "tokens"), ("cost", "price")):
-        if getattr(estimate, result, None) and setting not in stored.settings:
+        if not isinstance(settings.get(setting, 1), int | float):
+            raise ValueError("settings has tokens or a price that is not a number")
+        if getattr(data["estimate"], result, None) and setting not in settings:
             raise ValueError(f"the estimate has {result}, but settings has no {setting}")
-    routine = _read_routine(stored)
-    return TimedStep(
-        settings=stored.settings,
-        software=software_from_stored(stored.software, source),
-        _step=Step.of(routine) if stored.pipeline is None else _read_pipeline(stored.pipeline),
-        name=stored.name,
-        params=stored.params,
-        mesh=stored.mesh,
-        devices=stored.devices,
-        peak_memory=stored.peak_memory,
-        at_peak=[Buffer(**_fields(row)) for row in stored.at_peak],
-        collectives=list(routine.collectives),
-        unknown_ops=stored.unknown_ops,
-        assumptions=stored.assumptions,
-        doubts=stored.doubts,
-        active_params=stored.active_params,
-        trainable_params=stored.trainable_params,
-        memory_by_role=stored.memory_by_role,
-        tokens=stored.tokens,
-        mode=stored.mode,
-        hardware=None if stored.hardware is None else from_stored(stored.hardware, source),
-        estimate=estimate,
-        _ops=[_read_op(row) for row in stored.ops],
-        _useful_flops=stored.useful_flops,
-    )
+    routine = Routine(*(tuple(data[name]) for name in Routine._fields))
+    step = data["pipeline"] or Step.of(routine)
+    _check_step(step)
+    data["software"] = software_from_stored(data["software"], source)
+    if data["hardware"] is not None:
+        data["hardware"] = from_stored(data["hardware"], source)
+    return TimedStep(_step=step, **{name: data[stored] for stored, name in _FIELDS.items()})
 
 
-def _fields(stored: msgspec.Struct, **replaced: object) -> dict[str, Any]:
-    return msgspec.structs.asdict(stored) | replaced
+def _check_step(step: Step) -> None:
+    """Refuse what could not be scheduled."""
+    depth, left = divmod(len(step.chunks), step.stages)
+    known = all(piece < len(step.pieces) for chunk in step.chunks for piece, _ in chunk)
+    if left or not depth or not known or (depth > 1 and step.micro_batches % step.stages):
+        raise ValueError("the pipeline's chunks do not agree with its stages and pieces")
+    if step.stages > 1 and step.send is None:
+        raise ValueError("the pipeline has no send")
+    for piece in step.pieces:
+        for routine in piece:
+            _check_tasks(routine.tasks, routine)
 
 
-def _read_op(row: StoredOp) -> OpRow:
-    cost, total = (cost and Cost(**_fields(cost)) for cost in (row.cost, row.total))
-    return OpRow(**_fields(row, cost=cost, total=total))
-
-
-def _read_tasks(
-    tasks: Sequence[StoredTask], report: StoredRoutine | StoredReport
-) -> tuple[Task, ...]:
-    """The tasks, checked so that they can be scheduled."""
-    rows = {"kernel": len(report.kernels), "collective": len(report.collectives)}
+def _check_tasks(tasks: tuple[Task, ...], routine: Routine) -> None:
+    rows = {"kernel": len(routine.kernels), "collective": len(routine.collectives)}
     for index, task in enumerate(tasks):
         numbered = task.number > 0 if task.kind == "loop" else task.number < rows[task.kind]
         in_order = all(other < index for other in task.needs)
         if not (numbered and in_order and all(other < len(tasks) for other in task.needs_previous)):
             raise ValueError(f"task {index} refers to a row or a task that does not come before it")
-    return tuple(Task(**_fields(task, body=_read_tasks(task.body, report))) for task in tasks)
+        _check_tasks(task.body, routine)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,7 +17,7 @@ from op_cost_tracer._hardware.profile import (
 )
 from op_cost_tracer._hardware.slowdown import RATES, find_slowdown, slowed
 from op_cost_tracer._util.checks import check_number
-from op_cost_tracer._util.files import PathLike, names_a_file, write_text
+from op_cost_tracer._util.files import PathLike, named_or_loaded, write_text
 from op_cost_tracer._util.toml_form import Origin
 from op_cost_tracer._util.units import format_seconds
 
@@ -168,12 +167,4 @@ HardwareLike = Hardware | PathLike
 
 
 def resolve(hardware: HardwareLike) -> Hardware:
-    """The profile that a `hardware` argument means: a `Hardware`, a built-in name or a file."""
-    if isinstance(hardware, Hardware):
-        return hardware
-    if not isinstance(hardware, str | os.PathLike):
-        raise TypeError(
-            f"hardware must be a Hardware, a name such as 'h100-sxm' or a path, got {hardware!r}."
-        )
-    text = os.fspath(hardware)
-    return Hardware.load(text) if names_a_file(text) else Hardware.named(text)
+    return named_or_loaded(Hardware, hardware, "h100-sxm")

@@ -83,7 +83,7 @@ class Report(TimedStep):
         """
         hardware = resolve(hardware)
         return dataclasses.replace(
-            self, hardware=hardware, estimate=self.predict(hardware), _advice=""
+            self, hardware=hardware, estimate=self.predict(hardware), _advice="", _built_in=False
         )
 
     def save(self, path: PathLike) -> None:

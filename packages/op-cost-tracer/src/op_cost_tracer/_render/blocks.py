@@ -27,11 +27,7 @@ class Point(NamedTuple):
 
 
 def summary(
-    title: str,
-    verdict: str | None,
-    tone: str,
-    facts: Sequence[tuple[str, str]],
-    doubts: Sequence[str],
+    title: str, verdict: str | None, tone: str, facts: dict[str, str], doubts: Sequence[str] = ()
 ) -> Block:
     """`tone` is "fits", "fails" or "". With doubts, it is "uncertain"."""
     return {
@@ -39,7 +35,7 @@ def summary(
         "title": title,
         "verdict": verdict,
         "tone": "uncertain" if doubts else tone,
-        "facts": [(name, value) for name, value in facts if value],
+        "facts": [(name, value) for name, value in facts.items() if value],
         "doubts": doubts,
     }
 
@@ -49,26 +45,10 @@ def uncertain(verdict: str, doubts: Sequence[str]) -> str:
     return f"Uncertain: {doubts[0]} On that basis: {verdict}" if doubts else verdict
 
 
-def table(
-    name: str,
-    title: str,
-    columns: Sequence[Column],
-    rows: Sequence[dict[str, Any]],
-    *,
-    hint: str = "",
-    half: bool = False,
-) -> Block:
+def table(name: str, title: str, columns: Sequence[Column], rows: Sequence[Block]) -> Block:
     """A table that can be sorted by its figures. The first column is the rows' names."""
     columns_data = [column._asdict() for column in columns]
-    return {
-        "type": "table",
-        "id": name,
-        "title": title,
-        "hint": hint,
-        "half": half,
-        "columns": columns_data,
-        "rows": rows,
-    }
+    return {"type": "table", "id": name, "title": title, "columns": columns_data, "rows": rows}
 
 
 def text_table(
@@ -88,7 +68,7 @@ def text_table(
         for n, text in enumerate(headers)
     ]
     cells = [{str(n): cell for n, cell in enumerate(row)} for row in rows]
-    return table(name, title, columns, cells, hint=hint, half=half) | {"caption": caption}
+    return table(name, title, columns, cells) | {"hint": hint, "half": half, "caption": caption}
 
 
 def scatter(
@@ -119,8 +99,8 @@ def commands(titled: Sequence[tuple[str, Sequence[str]]]) -> Block | None:
 
 
 def with_command(blocks: Blocks, title: str, words: Sequence[str]) -> Blocks:
-    """The blocks, with one more command at their end."""
-    entries = [entry for block in blocks if block for entry in block.get("entries", ())]
+    """The blocks, with this command at their end, in place of any that has its title."""
+    entries = [e for block in blocks if block for e in block.get("entries", ()) if e[0] != title]
     others = [block for block in blocks if block and "entries" not in block]
     return [*others, commands([*entries, (title, words)])]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from op_cost_tracer._graph.cost import Cost
-from op_cost_tracer._hardware.profile import built_in, built_in_names
+from op_cost_tracer._hardware.profile import built_in
 from op_cost_tracer._options.presets import PRESETS
 from op_cost_tracer._render import blocks
 from op_cost_tracer._render.blocks import Blocks
@@ -66,7 +66,7 @@ def timed_alike(old: TimedStep, new: TimedStep) -> tuple[TimedStep, TimedStep]:
     """
     after = new.hardware or old.hardware or built_in("h100-sxm")
     before = old.hardware or after
-    if before.name == after.name in built_in_names() and after == built_in(after.name):
+    if old._built_in and new._built_in and before.name == after.name:
         before = after
     return (
         dataclasses.replace(old, hardware=before, estimate=estimate(old, before, None)),
@@ -120,16 +120,12 @@ def _changed_layers(
 
     changed = sorted(filter(weight, pairs), key=weight, reverse=True)
     # Work that only moved between numbered layers would vanish in their sum.
-    if (
-        len(changed) > _MAX_ROWS
-        and not grouped
-        and (sums := _changed_layers(old, new, grouped=True))
-    ):
-        return sums
-    return {layer: pairs[layer] for layer in changed}
+    too_many = len(changed) > _MAX_ROWS and not grouped
+    sums = _changed_layers(old, new, grouped=True) if too_many else {}
+    return sums or {layer: pairs[layer] for layer in changed}
 
 
-def _sides(old: TimedStep, new: TimedStep) -> list[tuple[str, str]]:
+def _sides(old: TimedStep, new: TimedStep) -> dict[str, str]:
     def describe(report: TimedStep) -> str:
         in_name = ("model", "mode", "batch", "seq")
         flags = as_flags({k: v for k, v in report.settings.items() if k not in in_name})
@@ -138,8 +134,8 @@ def _sides(old: TimedStep, new: TimedStep) -> list[tuple[str, str]]:
         name = f"{report.name}, with {' '.join(flags)}" if flags else report.name
         return f"{name}, on {report.estimate.hardware}, where it {fit}"
 
-    doubts = [("doubt", doubt) for doubt in dict.fromkeys([*old.doubts, *new.doubts])]
-    return [("old", describe(old)), ("new", describe(new)), *doubts]
+    doubts = " ".join(dict.fromkeys([*old.doubts, *new.doubts]))
+    return {"old": describe(old), "new": describe(new), "doubt": doubts}
 
 
 def diff_blocks(old: TimedStep, new: TimedStep, reasons: Sequence[str] = ()) -> Blocks:
@@ -168,16 +164,11 @@ def diff_blocks(old: TimedStep, new: TimedStep, reasons: Sequence[str] = ()) -> 
     moved = "The step's totals are the same."
     if largest.percent:
         moved = f"The largest change is in {largest.name}: {_signed(largest.old, largest.new)}."
+    tone = "fails" if reasons else ""
     step_headers = ["step", "old", "new", "change"]
     headers = ["layer", "old FLOPs", "new FLOPs", *_METRICS.values()]
     return [
-        blocks.summary(
-            "What changed",
-            " ".join(reasons) or moved,
-            "fails" if reasons else "",
-            _sides(old, new),
-            [],
-        ),
+        blocks.summary("What changed", " ".join(reasons) or moved, tone, _sides(old, new)),
         blocks.text_table("step", "The whole step", step_headers, step_rows, narrow=step_headers),
         blocks.text_table(
             "layers",

@@ -99,20 +99,19 @@ def _reason(buffer: Buffer) -> str:
     return kind + (f"in use until {reader} reads it" if reader else "in use at the peak")
 
 
+def _shapes(group: list[Buffer]) -> str:
+    shapes = {f"{b.dtype}{list(b.shape)}" if b.dtype else "" for b in group}
+    if len(shapes) > 1:
+        return f"{len(group)} arrays"
+    return f"{len(group)} × {shapes.pop()}" if len(group) > 1 else shapes.pop()
+
+
 def buffers_block(report: TimedStep) -> Block:
     groups: dict[tuple[str, str], list[Buffer]] = defaultdict(list)
     for buffer in report.at_peak:
         groups[_name(buffer), _reason(buffer)].append(buffer)
     rows: list[dict[str, Any]] = [
-        {
-            "name": name,
-            "why": why,
-            "shape": f"{len(group)} × " * (len(group) > 1)
-            + f"{group[0].dtype}{list(group[0].shape)}" * bool(group[0].dtype)
-            if len({(b.dtype, b.shape) for b in group}) == 1
-            else f"{len(group)} arrays",
-            "bytes": sum(buffer.bytes for buffer in group),
-        }
+        {"name": name, "why": why, "shape": _shapes(group), "bytes": sum(b.bytes for b in group)}
         for (name, why), group in groups.items()
     ]
     rows.sort(key=lambda row: -row["bytes"])

@@ -9,17 +9,9 @@ from typing import Any
 
 from op_cost_tracer._options.declare import defaults_of
 from op_cost_tracer._options.model import Options
-from op_cost_tracer._render import blocks
+from op_cost_tracer._render import blocks, summary
 from op_cost_tracer._render.blocks import Blocks
 from op_cost_tracer._render.flags import as_flags, command
-from op_cost_tracer._render.summary import (
-    doubts,
-    largest_part,
-    memory_need,
-    notes,
-    run_facts,
-    step_time,
-)
 from op_cost_tracer._timing.estimate import Estimate, TimedStep
 from op_cost_tracer._util.units import format_bytes, format_mesh, format_seconds
 
@@ -43,10 +35,8 @@ class PlanView:
 
     def verdict(self) -> str:
         plan, report, estimate = self.candidates[0]
-        machines, need = (
-            f"{report.devices:,} × {estimate.hardware}",
-            memory_need(report.peak_memory, estimate),
-        )
+        machines = f"{report.devices:,} × {estimate.hardware}"
+        need = summary.memory_need(report.peak_memory, estimate)
         fewest = (
             f" The fewest devices that fit: {self.fewest_devices}." if self.fewest_devices else ""
         )
@@ -61,18 +51,22 @@ class PlanView:
         )
         return (
             f"No plan fits on {machines}. The nearest ({' '.join(flags)}) needs {need} a device, "
-            f"which is {format_bytes(-estimate.headroom)} too much.{remedy} {largest_part(report)} {self.advice}"
+            f"which is {format_bytes(-estimate.headroom)} too much.{remedy} {summary.largest_part(report)} {self.advice}"
         ).strip()
 
     def blocks(self) -> Blocks:
         first, report, estimate = self.candidates[0]
-        facts = [("batch", _batch(first)), ("step time", step_time(estimate)), *run_facts(report)]
-        summary = blocks.summary(
+        facts = {
+            "batch": _batch(first),
+            "step time": summary.step_time(estimate),
+            **summary.run_facts(report),
+        }
+        heading = blocks.summary(
             f"Plans for {report.settings['model']}, {report.mode}",
-            blocks.uncertain(self.verdict(), doubts(report)),
+            blocks.uncertain(self.verdict(), summary.doubts(report)),
             "fits" if self.count else "fails",
-            facts if self.count else [],
-            doubts(report),
+            facts if self.count else {},
+            summary.doubts(report),
         )
         chosen = "chosen plan" if self.count else "nearest plan"
         points = [
@@ -105,14 +99,11 @@ class PlanView:
             hint="A batch of B/N is B sequences in N micro-batches." if split else "",
             caption=True,
         )
-        sentences = blocks.notes([*self.notes, *notes(report)])
-        return [
-            summary,
-            chart,
-            table if self.count else None,
-            sentences,
+        ending = (
+            blocks.notes([*self.notes, *summary.notes(report)]),
             blocks.commands(self._commands()),
-        ]
+        )
+        return [heading, chart, table if self.count else None, *ending]
 
     def _commands(self) -> list[tuple[str, list[str]]]:
         """The one to paste comes last."""
@@ -139,7 +130,7 @@ class PlanView:
             "plans": entries if self.count else [],
             "nearest": None if self.count else entries[0],
             "fewest_devices": self.fewest_devices,
-            "doubts": doubts(self.candidates[0][1]),
+            "doubts": summary.doubts(self.candidates[0][1]),
             "notes": self.notes,
             "frameworks": {
                 name: {"flags": flags, "gaps": gaps}

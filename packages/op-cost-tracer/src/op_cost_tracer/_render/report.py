@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from heapq import nlargest
 from typing import Any
 
 from op_cost_tracer._render import blocks
@@ -30,8 +31,7 @@ def table_blocks(report: TimedStep, by: str = "layer") -> Blocks:
     ]
 
 
-def page_blocks(report: TimedStep, hardware_flag: str | None = None) -> Blocks:
-    """`hardware_flag` is the hardware as the user named it, for the command that makes this page."""
+def page_blocks(report: TimedStep) -> Blocks:
     hardware, root = report.hardware, layer_tree(report)
     timeline = _timeline(report)
     memory = [memory_block(report), buffers_block(report)] if report.peak_memory else []
@@ -41,9 +41,7 @@ def page_blocks(report: TimedStep, hardware_flag: str | None = None) -> Blocks:
         _roofline(report, timeline, root),
         _collectives(report, timeline),
     ]
-    words = command(
-        "report", report.settings, hardware_flag or (hardware.name if hardware else None)
-    )
+    words = command("report", report.settings, hardware.name if hardware else None)
     return [
         _summary(report, "Name the hardware to see the time, and whether the step fits."),
         # Whichever explains the verdict comes first.
@@ -80,10 +78,8 @@ def _largest_rows(report: TimedStep, by: str) -> Block:
     def cells(name: str, node: LayerNode) -> dict[str, str]:
         cost, times = node.cost, node.times
         row = {by: name, "FLOPs": format_count(cost.flops)}
-        row |= {
-            "share": f"{cost.flops / max(total.flops, 1):.1%}",
-            "moved": format_bytes(cost.bytes_moved),
-        }
+        row["share"] = f"{cost.flops / max(total.flops, 1):.1%}"
+        row["moved"] = format_bytes(cost.bytes_moved)
         if total.comm_bytes:
             row["sent"] = format_bytes(cost.comm_bytes) if cost.comm_bytes else ""
         if timed:
@@ -92,7 +88,7 @@ def _largest_rows(report: TimedStep, by: str) -> Block:
         return row
 
     # A parent weighs at least as much as its child and comes before it, so it is always kept too.
-    shown = {id(node) for node in sorted(nodes, key=weight, reverse=True)[:_MAX_ROWS]}
+    shown = {id(node) for node in nlargest(_MAX_ROWS, nodes, weight)}
     rows = [cells(node.path, node) for node in nodes if id(node) in shown] + [cells("total", whole)]
     hints = [explain_tree(report, whole)] if by == "layer" else []
     if report.devices > 1:
@@ -122,21 +118,18 @@ def _layers(report: TimedStep, root: LayerNode) -> Block:
             "children": list(map(data, node.children.values())),
         }
 
-    timed, whose = report.estimate is not None, ", all devices" * (report.devices > 1)
-    columns = [
-        Column("name", "layer"),
-        *[Column("time", "time", "time"), Column("share", "of the step", "share", narrow=False)]
-        * timed,
-        Column("flops", f"FLOPs{whose}", "flops", narrow=not timed),
-        Column("bytes", f"bytes moved{whose}", "bytes"),
-        *[Column("sent", f"bytes sent{whose}", "bytes", narrow=False)] * bool(report.collectives),
-        *[Column("bound", "limited by", narrow=False)] * timed,
-    ]
-    metrics = {
-        **({"time": "Time"} if timed else {}),
-        "flops": f"FLOPs{whose}",
-        "bytes": f"Bytes moved{whose}",
-    }
+    timed, whose = report.estimate is not None, ", all devices" if report.devices > 1 else ""
+    columns = [Column("name", "layer")]
+    metrics = {"flops": f"FLOPs{whose}", "bytes": f"Bytes moved{whose}"}
+    if timed:
+        metrics = {"time": "Time", **metrics}
+        columns += [Column("time", "time", "time"), Column("share", "of the step", "share", False)]
+    columns.append(Column("flops", f"FLOPs{whose}", "flops", narrow=not timed))
+    columns.append(Column("bytes", f"bytes moved{whose}", "bytes"))
+    if report.collectives:
+        columns.append(Column("sent", f"bytes sent{whose}", "bytes", narrow=False))
+    if timed:
+        columns.append(Column("bound", "limited by", narrow=False))
     columns_data = [column._asdict() for column in columns]
     return {
         "type": "layers",
@@ -162,9 +155,7 @@ def _roofline(report: TimedStep, timeline: Timeline | None, root: LayerNode) -> 
             dot["runs"] += row.runs
             dot["time"] += times.seconds - times.communication
             dot["layers"][paths.get(row.layer, row.layer)] += times.seconds - times.communication
-    largest = sorted(dots.values(), key=lambda dot: (-dot["time"], -dot["runs"] * dot["flops"]))[
-        :_MAX_DOTS
-    ]
+    largest = nlargest(_MAX_DOTS, dots.values(), lambda d: (d["time"], d["runs"] * d["flops"]))
     roof = None
     if (hardware := report.hardware) is not None:
         dtype = max(report._useful_flops, key=report._useful_flops.__getitem__, default="float32")

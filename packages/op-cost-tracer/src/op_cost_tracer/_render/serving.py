@@ -12,16 +12,15 @@ from op_cost_tracer._render.blocks import Blocks
 from op_cost_tracer._render.flags import command, quoted
 from op_cost_tracer._util.units import format_amount, format_bytes, format_mesh, format_seconds
 
+AGAIN = "To see these figures:"
 _MOST_ROWS = 10
 
 
 def _title(figures: Figures) -> str:
     given = figures.settings
-    lengths = (
-        f"{given['input']:,} tokens in and {given['output']:,} out"
-        if "input" in given
-        else "requests from a log"
-    )
+    lengths = "requests from a log"
+    if "input" in given:
+        lengths = f"{given['input']:,} tokens in and {given['output']:,} out"
     return f"{given['model']} on {figures.hardware} under {given.get('engine', 'vllm')}, {lengths}"
 
 
@@ -31,56 +30,40 @@ def _mesh(figures: Figures) -> str:
 
 
 def _verdict(figures: Figures) -> str:
-    then = (
-        f", then one every {format_seconds(figures.time_per_token)}"
-        if figures.time_per_token
-        else ""
-    )
+    gap = figures.time_per_token
+    then = f", then one every {format_seconds(gap)}" if gap else ""
     return (
         f"The first token comes after {format_seconds(figures.time_to_first_token)}{then}, "
         f"at {format_amount(figures.tokens_per_second)} tokens/s in all."
     )
 
 
-def _facts(figures: Figures) -> list[tuple[str, str]]:
-    each, cost = (
-        format_amount(figures.tokens_per_second / figures.devices),
-        figures.cost_per_million_tokens,
-    )
-    return [
-        ("devices", f"{figures.devices:,} ({_mesh(figures)})" if figures.devices > 1 else "1"),
-        ("output tokens/s", f"{format_amount(figures.tokens_per_second)} ({each} a device)"),
-        (
-            "requests/s",
-            f"{format_amount(figures.requests_per_second)}, with {format_amount(figures.concurrency)} in the server",
-        ),
-        ("most requests", f"{figures.max_concurrency:,} at once, limited by {figures.limited_by}"),
-        (
-            "memory a device",
-            f"weights {format_bytes(figures.weight_bytes)}, room for KV cache {format_bytes(figures.cache_bytes)}"
-            + (
-                f", reserved {format_bytes(figures.reserved_bytes)}"
-                if figures.reserved_bytes
-                else ""
-            ),
-        ),
-        ("preemptions", f"{figures.preemptions:.2g} a request" if figures.preemptions else ""),
-        ("cost", f"{format_amount(cost)} a million output tokens" if cost else ""),
-    ]
+def _facts(figures: Figures) -> dict[str, str]:
+    tokens, cost = figures.tokens_per_second, figures.cost_per_million_tokens
+    each, waiting = format_amount(tokens / figures.devices), format_amount(figures.concurrency)
+    memory = f"weights {format_bytes(figures.weight_bytes)}"
+    memory += f", room for KV cache {format_bytes(figures.cache_bytes)}"
+    if figures.reserved_bytes:
+        memory += f", reserved {format_bytes(figures.reserved_bytes)}"
+    return {
+        "devices": f"{figures.devices:,} ({_mesh(figures)})" if figures.devices > 1 else "1",
+        "output tokens/s": f"{format_amount(tokens)} ({each} a device)",
+        "requests/s": f"{format_amount(figures.requests_per_second)}, with {waiting} in the server",
+        "most requests": f"{figures.max_concurrency:,} at once, limited by {figures.limited_by}",
+        "memory a device": memory,
+        "preemptions": f"{figures.preemptions:.2g} a request" if figures.preemptions else "",
+        "cost": f"{format_amount(cost)} a million output tokens" if cost else "",
+    }
 
 
 def _commands(figures: Figures) -> list[tuple[str, list[str]]]:
-    replicas = figures.mesh.get("dp", 1)
-    separate = replicas > 1 and f"--data-parallel-size {replicas}" not in figures.vllm_flags
-    separate |= replicas > 1 and "ep" in figures.mesh
+    replicas, title = figures.mesh.get("dp", 1), "To run it with vLLM:"
+    together = f"--data-parallel-size {replicas}" in figures.vllm_flags and "ep" not in figures.mesh
+    if replicas > 1 and not together:
+        title = f"To run it with vLLM, start {replicas:,} of these:"
     return [
-        (
-            f"To run it with vLLM, start {replicas:,} of these:"
-            if separate
-            else "To run it with vLLM:",
-            [f"vllm serve {quoted(figures.settings['model'])}", *figures.vllm_flags],
-        ),
-        ("To see these figures:", command("serve", figures.settings, figures.hardware)),
+        (title, [f"vllm serve {quoted(figures.settings['model'])}", *figures.vllm_flags]),
+        (AGAIN, command("serve", figures.settings, figures.hardware)),
     ]
 
 
@@ -108,11 +91,7 @@ def search_blocks(
 ) -> Blocks:
     chart = _frontier_chart(tried, plans[0] if plans else None)
     if not plans:
-        return [
-            blocks.summary(_title(tried[0]), failure, "fails", [], []),
-            chart,
-            blocks.notes(notes),
-        ]
+        return [blocks.summary(_title(tried[0]), failure, "fails", {}), chart, blocks.notes(notes)]
     rows = [
         {
             "mesh": _mesh(plan),

@@ -25,4 +25,5 @@ def to_csv(report: TimedStep, by: str = "layer") -> str:
 
 def _as_text(cell: str) -> str:
     """Quote a cell that starts like a formula, which a spreadsheet would otherwise run."""
-    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@"))
+    return printable(f"'{cell}" if is_formula else cell)

@@ -14,6 +14,7 @@ from op_cost_tracer._util.units import (
 )
 
 ROLE_NAMES = {"cache": "KV cache", "optimizer": "optimiser state"}
+_TIME_NAMES = {"prefill": "first token", "decode": "time per token"}
 _SHOWN_ELSEWHERE = ("model", "mode", "batch", "seq", "mesh", "tokens", "price", "software")
 
 
@@ -56,7 +57,7 @@ def memory_need(peak: int, estimate: Estimate) -> str:
     return f"{format_bytes(peak)} + {format_bytes(estimate.reserved_bytes)} reserved"
 
 
-def headline(report: TimedStep) -> list[tuple[str, str]]:
+def headline(report: TimedStep) -> dict[str, str]:
     total, device = report.total, report.per_device
     each = " a device" if report.devices > 1 else ""
     busiest = " on the busiest device" if each and report._step.send else each
@@ -71,48 +72,40 @@ def headline(report: TimedStep) -> list[tuple[str, str]]:
     some = ", ".join(f"{n:,} {name}" for name, n in counts.items() if n not in (0, report.params))
     settings = {key: value for key, value in report.settings.items() if key not in _SHOWN_ELSEWHERE}
     rounded = f" ({format_count(total.matmul_flops)})" if total.matmul_flops >= 1000 else ""
-    pairs = [
-        ("settings", " ".join(as_flags(settings))),
-        ("parameters", f"{report.params:,}" + (some and f" ({some})") if report.params else ""),
-        ("devices", f"{report.devices} ({format_mesh(report.mesh)})" if report.devices > 1 else ""),
-        ("matmul FLOPs", f"{total.matmul_flops:,}{rounded}{in_all}"),
-        ("other FLOPs", format_count(total.other_flops) + in_all),
-        (
-            "bytes moved",
-            f"{format_bytes(device.bytes_moved)}{busiest}, in {device.launches:,} launches",
-        ),
-        (
-            "peak memory",
-            f"{format_bytes(report.peak_memory)}{each}" + (f" ({split})" if split else ""),
-        ),
-        (
-            "communication",
-            f"{format_bytes(device.comm_bytes)} sent{busiest}" if report.mesh else "",
-        ),
-    ]
+    moved = f"{format_bytes(device.bytes_moved)}{busiest}, in {device.launches:,} launches"
+    peak = f"{format_bytes(report.peak_memory)}{each}"
+    facts = {
+        "settings": " ".join(as_flags(settings)),
+        "parameters": _with_detail(f"{report.params:,}", some) if report.params else "",
+        "devices": f"{report.devices} ({format_mesh(report.mesh)})" if each else "",
+        "matmul FLOPs": f"{total.matmul_flops:,}{rounded}{in_all}",
+        "other FLOPs": format_count(total.other_flops) + in_all,
+        "bytes moved": moved,
+        "peak memory": _with_detail(peak, split),
+        "communication": f"{format_bytes(device.comm_bytes)} sent{busiest}" if report.mesh else "",
+    }
     if (estimate := report.estimate) is not None:
-        shares = [
-            f"{cause} {getattr(estimate, f'{cause}_seconds') / estimate.seconds:.0%}"
-            for cause in CAUSES
-            if getattr(estimate, f"{cause}_seconds") > 0.005 * estimate.seconds
-        ]
-        name = {"prefill": "first token", "decode": "time per token"}.get(
-            report.mode or "", "step time"
-        )
-        rate = estimate.tokens_per_second
-        share = f" ({rate / report.devices:,.0f} a device)" if rate and each else ""
-        pairs += [
-            (
-                name,
-                format_seconds(estimate.seconds) + (f" ({', '.join(shares)})" if shares else ""),
-            ),
-            ("likely range", _range(estimate)),
-            ("pipeline bubble" if report._step.send else "waiting", _bubble(estimate)),
-            ("tokens/s", f"{rate:,.0f}{share}" if rate else ""),
-            ("MFU", f"{estimate.mfu:.1%}"),
-            *run_facts(report),
-        ]
-    return pairs
+        facts |= _time_facts(report, estimate) | run_facts(report)
+    return facts
+
+
+def _time_facts(report: TimedStep, estimate: Estimate) -> dict[str, str]:
+    seconds, rate = estimate.seconds, estimate.tokens_per_second
+    causes = {cause: getattr(estimate, f"{cause}_seconds") for cause in CAUSES}
+    shares = [f"{cause} {s / seconds:.0%}" for cause, s in causes.items() if s > 0.005 * seconds]
+    each = f"{rate / report.devices:,.0f} a device" if rate and report.devices > 1 else ""
+    name = _TIME_NAMES.get(report.mode or "", "step time")
+    return {
+        name: _with_detail(format_seconds(seconds), ", ".join(shares)),
+        "likely range": _range(estimate),
+        "pipeline bubble" if report._step.send else "waiting": _bubble(estimate),
+        "tokens/s": _with_detail(f"{rate:,.0f}", each) if rate else "",
+        "MFU": f"{estimate.mfu:.1%}",
+    }
+
+
+def _with_detail(text: str, detail: str) -> str:
+    return f"{text} ({detail})" if detail else text
 
 
 def _range(estimate: Estimate) -> str:
@@ -120,9 +113,7 @@ def _range(estimate: Estimate) -> str:
 
 
 def step_time(estimate: Estimate) -> str:
-    return format_seconds(estimate.seconds) + f" (likely {_range(estimate)})" * bool(
-        estimate.seconds_range
-    )
+    return f"{format_seconds(estimate.seconds)} (likely {_range(estimate)})"
 
 
 def _bubble(estimate: Estimate) -> str:
@@ -132,23 +123,17 @@ def _bubble(estimate: Estimate) -> str:
     return f"{format_seconds(estimate.bubble_seconds)} ({share:.1%} of the step, part of communication)"
 
 
-def run_facts(report: TimedStep) -> list[tuple[str, str]]:
+def run_facts(report: TimedStep) -> dict[str, str]:
     """The length and the cost of a whole run, if its tokens were given."""
-    estimate = report.estimate
+    estimate, given = report.estimate, report.settings
     if estimate is None or not estimate.days or not estimate.device_hours:
-        return []
-    run = (
-        f"{format_amount(estimate.days)} days, {format_amount(estimate.device_hours)} device-hours"
-    )
-    found = [("whole run", f"{format_count(report.settings['tokens'])} tokens: {run}")]
+        return {}
+    days, hours = format_amount(estimate.days), format_amount(estimate.device_hours)
+    tokens = format_count(given["tokens"])
+    facts = {"whole run": f"{tokens} tokens: {days} days, {hours} device-hours"}
     if estimate.cost:
-        found.append(
-            (
-                "cost",
-                f"{format_amount(estimate.cost)}, at {report.settings['price']:g} a device-hour",
-            )
-        )
-    return found
+        facts["cost"] = f"{format_amount(estimate.cost)}, at {given['price']:g} a device-hour"
+    return facts
 
 
 def notes(report: TimedStep) -> list[str]:

@@ -11,9 +11,11 @@ from op_cost_tracer._options.serving import MOST_CLIENTS, ServeOptions
 from op_cost_tracer._public.hardware import HardwareLike, resolve
 from op_cost_tracer._serving.deployment import Deployment, Service
 from op_cost_tracer._serving.result import Serving
+from op_cost_tracer._util.garbage import gc_paused
 
 
 @takes(ServeOptions)
+@gc_paused()
 def serve(model: ModelLike, hardware: HardwareLike, **options: Any) -> Serving:
     """Simulate a model that is served with continuous batching. This is `op-cost serve` in Python.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,18 @@ from op_cost_tracer._serving import loads
 from op_cost_tracer._serving.replica import Replica
 from op_cost_tracer._serving.request_log import RequestLog, read_log
 from op_cost_tracer._serving.result import Serving
+from op_cost_tracer._serving.scheduler import Request
 from op_cost_tracer._serving.server import DoesNotFit, Server
 from op_cost_tracer._serving.vllm import vllm_flags
 from op_cost_tracer._software.software import Software, resolve_software
 from op_cost_tracer._steps.api import model_notes
 from op_cost_tracer._steps.pieces import Pieces
-from op_cost_tracer._util.units import format_seconds
+from op_cost_tracer._util.units import format_amount, format_seconds
 
 _LOG_SAMPLE = 2000  # requests that stand for a longer log, where only its lengths are used
+_NEAR_CAPACITY = (
+    "So near its capacity, a server's queue is long and erratic, and a short run understates it."
+)
 
 
 class Overloaded(ValueError):
@@ -115,10 +119,7 @@ class Deployment:
             doubts, _ = model_notes(service.name, service.pieces, options)
             raise DoesNotFit(" ".join([str(error), *doubts[:1]])) from None
         held = float(server.held(np.sum(service.log.lengths, axis=1)).mean())
-        cached, allowed = (
-            int(server.pool // max(held, 1)),
-            min(server.max_running, server.token_budget),
-        )
+        cached, allowed = int(server.pool // max(held, 1)), server.max_running
         self.max_concurrency = server.ranks * min(cached, allowed)
         self._limited_by = "KV cache" if cached < allowed else "the engine's limit on requests"
         self._sample = min(len(service.log.lengths), _LOG_SAMPLE)
@@ -176,7 +177,7 @@ class Deployment:
         """`rate` requests a second in all. Raises `Overloaded` if that is too many."""
         if rate >= (most := self.max_rate * replicas):
             raise Overloaded(
-                f"The server is overloaded: {rate:g} requests a second arrive, and it can serve {most:.3g}, so its "
+                f"The server is overloaded: {rate:g} requests a second arrive, and it can serve {format_amount(most)}, so its "
                 f"queue grows without end. Lower the rate, or use at least {self.fewest_replicas(rate):,} replicas (dp)."
             )
         given = self.service.given
@@ -186,15 +187,12 @@ class Deployment:
         )
         run = loads.poisson(self.server, self.service.shuffled, rate / replicas, count, given.seed)
         notes = [
-            f"The load is {rate / most:.0%} of the {most:.3g} requests a second that can be served."
+            f"The load is {rate / most:.0%} of the {format_amount(most)} requests a second that can be served."
         ]
-        notes += ["Each request goes to a replica at random."] * (replicas > 1)
-        doubts = [
-            "So near its capacity, a server's queue is long and erratic, and a short run understates it."
-        ]
-        return self._result(
-            [(run, replicas)], replicas, {"rate": rate}, notes, doubts * (rate > 0.95 * most)
-        )
+        if replicas > 1:
+            notes.append("Each request goes to a replica at random.")
+        doubts = [_NEAR_CAPACITY] if rate > 0.95 * most else []
+        return self._result([(run, replicas)], replicas, {"rate": rate}, notes, doubts)
 
     def replay(self, replicas: int) -> Serving:
         """The log at its own times. Raises `Overloaded` if they are too close."""
@@ -204,8 +202,8 @@ class Deployment:
         doubts = []
         if times[-1] and (rate := (len(times) - 1) / times[-1]) >= self.max_rate * replicas:
             cause = (
-                f"The server is overloaded: the log brings {rate:.3g} requests a second, and it can "
-                f"serve {self.max_rate * replicas:.3g}"
+                f"The server is overloaded: the log brings {format_amount(rate)} requests a second, and it can "
+                f"serve {format_amount(self.max_rate * replicas)}"
             )
             # Requests that can all run at once are a burst, which leaves no queue.
             if len(times) > self.max_concurrency * replicas:
@@ -213,20 +211,19 @@ class Deployment:
                     f"{cause}, so its queue keeps growing. Use at least {self.fewest_replicas(rate):,} replicas (dp)."
                 )
             doubts.append(f"{cause}. The latencies are finite only because the log is so short.")
-        shares = range(min(replicas, len(times)))
-        runs = [loads.replay(self.server, lengths[n::replicas], times[n::replicas]) for n in shares]
-        end = max(request.end for run in runs for request in run.requests)
-        runs = [
-            run._replace(tokens_per_second=sum(r.output for r in run.requests) / end)
-            for run in runs
-        ]
+        done: list[Request] = []
+        for n in range(min(replicas, len(times))):
+            done += loads.at_times(self.server, lengths[n::replicas], times[n::replicas])
+        tokens, end = sum(r.output for r in done), max(r.end for r in done)
+        run = loads.Measured(done, [1.0] * len(done), tokens / end)
         notes = []
         if len(times) < len(log.times):
             notes.append(
                 f"Its first {len(times):,}, over {format_seconds(times[-1])}, are replayed."
             )
-        notes += ["Replicas take requests in turn."] * (replicas > 1)
-        return self._result([(run, 1) for run in runs], replicas, {}, notes, doubts)
+        if replicas > 1:
+            notes.append("Replicas take requests in turn.")
+        return self._result([(run, 1)], replicas, {}, notes, doubts)
 
     def _result(
         self,
@@ -234,7 +231,7 @@ class Deployment:
         replicas: int,
         load: dict[str, Any],
         notes: list[str],
-        doubts: list[str] | None = None,
+        doubts: Sequence[str] = (),
     ) -> Serving:
         service, server, figures = self.service, self.server, loads.summarise(runs)
         options = dataclasses.replace(self.options, mesh={**self.options.mesh, "dp": replicas})
@@ -262,12 +259,8 @@ class Deployment:
                 **load,
             },
             vllm_flags=vllm_flags(
-                options,
-                server,
-                service.longest,
-                load.get("concurrency"),
-                service.arch.has_experts,
+                options, server, service.longest, load.get("concurrency"), service.arch.has_experts
             ),
             assumptions=[*service.notes, *notes, *assumed],
-            doubts=[*(doubts or ()), *model_doubts],
+            doubts=[*doubts, *model_doubts],
         )

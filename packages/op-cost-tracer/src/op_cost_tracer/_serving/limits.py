@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from op_cost_tracer._formats.serving_figures import LATENCIES, Figures
@@ -20,11 +20,9 @@ class Limits(NamedTuple):
         return cls({name: most for name, most in given if most is not None}, goals.percentile)
 
     def _latency(self, figures: Figures, name: str) -> float:
-        return (
-            figures.percentiles[name][self.percentile]
-            if self.percentile
-            else getattr(figures, name)
-        )
+        if self.percentile:
+            return figures.percentiles[name][self.percentile]
+        return getattr(figures, name)
 
     def _title(self, name: str) -> str:
         return f"the {f'p{self.percentile}' if self.percentile else 'mean'} {LATENCIES[name]}"
@@ -41,22 +39,22 @@ class Limits(NamedTuple):
 
     def failure(self, tried: Sequence[Figures]) -> str:
         """Which limit none of these meets, and the best that they reach."""
-        sentences = []
-        for together in (False, True):
-            for name, most in self.seconds.items():
-                others = Limits(
-                    {n: s for n, s in self.seconds.items() if together and n != name},
-                    self.percentile,
+        sentences = [text[0].upper() + text[1:] for text in self._misses(tried, together=False)]
+        if not sentences:
+            misses = self._misses(tried, together=True)
+            sentences = [f"While the other limit holds, {text}" for text in misses]
+        cause = " ".join(sentences) or (
+            "They hold in a closed loop, but not as these requests arrive. Use more devices."
+        )
+        return f"Nothing meets the limits. {cause}"
+
+    def _misses(self, tried: Sequence[Figures], *, together: bool) -> Iterator[str]:
+        for name, most in self.seconds.items():
+            others = {n: s for n, s in self.seconds.items() if together and n != name}
+            allowed = filter(self._replace(seconds=others).met_by, tried)
+            best = min(allowed, key=lambda figures: self._latency(figures, name))
+            if (least := self._latency(best, name)) > most:
+                yield (
+                    f"{self._title(name)} cannot be {format_seconds(most)}: the best is "
+                    f"{format_seconds(least)}, on {format_mesh(best.mesh) or 'one device'}."
                 )
-                best = min(
-                    filter(others.met_by, tried), key=lambda figures: self._latency(figures, name)
-                )
-                if (least := self._latency(best, name)) > most:
-                    sentences.append(
-                        f"{'While the other limit holds, ' * together}{self._title(name)} cannot be {format_seconds(most)}: "
-                        f"the best is {format_seconds(least)}, on {format_mesh(best.mesh) or 'one device'}."
-                    )
-            if sentences:
-                break
-        cause = " ".join(text[0].upper() + text[1:] for text in sentences)
-        return f"Nothing meets the limits. {cause or 'They hold in a closed loop, but not as these requests arrive. Use more devices.'}"

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from op_cost_tracer._formats.serving_figures import LATENCIES
 from op_cost_tracer._options.serving import PERCENTILES
-from op_cost_tracer._serving.scheduler import Progress, Request, Scheduler
+from op_cost_tracer._serving.scheduler import Request, Scheduler
 from op_cost_tracer._serving.server import Server
 
 Lengths = Sequence[tuple[int, int]]  # of the input and the output; requests take them in turn
@@ -19,9 +19,7 @@ Lengths = Sequence[tuple[int, int]]  # of the input and the output; requests tak
 ROUNDS = 10
 _ENOUGH = 600  # requests; beyond this, later rounds are stood for by earlier ones
 _SPREAD = 0.1  # by which outputs vary, or clients that start together would stay in step for ever
-_IDLE_RATE = (
-    1e-6  # a second; slower arrivals change nothing, but would cost the clock its precision
-)
+_IDLE_RATE = 1e-6  # slower arrivals change nothing, but would cost the clock its precision
 _MOST_STEPS = 2 * 10**6
 
 
@@ -40,26 +38,25 @@ def varied(input: int, output: int, longest: int) -> Lengths:
     return [(input, output + sign * offset) for offset in offsets for sign in (1, -1)]
 
 
+def _in_turn(scheduler: Scheduler, lengths: Lengths, clients: int) -> Iterator[Request]:
+    """Requests as they finish, when each client sends its next on getting the last one's answer."""
+    shapes = itertools.cycle(lengths)
+    for _ in range(clients):
+        scheduler.submit(Request(0.0, *next(shapes)))
+    for request in scheduler.run():
+        yield request
+        scheduler.submit(Request(scheduler.now, *next(shapes)))
+
+
 def closed_loop(
     server: Server, lengths: Lengths, clients: int, count: int | None, least: int = 0
 ) -> Measured:
-    """Each client sends its next request when it has the whole answer to the last.
-
-    It measures `count` requests, or by default some whole rounds of them, and at least `least`.
-    """
-    scheduler, shapes = Scheduler(server), itertools.cycle(lengths)
+    """Measure `count` requests, or by default some whole rounds of them, and at least `least`."""
     rounds = max(min(ROUNDS, max(3, _ENOUGH // clients)), math.ceil(least / clients))
     measured = max(count, clients) if count else clients * rounds
     _check_work(server, lengths, measured + clients)
-    for _ in range(clients):
-        scheduler.submit(Request(0.0, *next(shapes)))
-    done = []
-    for request in scheduler.run():
-        if request.number < measured:
-            done.append(request)
-        if len(done) == measured:
-            break
-        scheduler.submit(Request(scheduler.now, *next(shapes)))
+    finished = _in_turn(Scheduler(server), lengths, clients)
+    done = list(itertools.islice((r for r in finished if r.number < measured), measured))
     later = 1.0 if count else max(1.0, (ROUNDS - 1) / (rounds - 1))
     weights = [1.0 if request.number < clients else later for request in done]
     # By Little's law, which is free of the effects of where the run is cut off.
@@ -73,23 +70,15 @@ def capacity(server: Server, lengths: Lengths, running: int, least: int = 0) -> 
 
     `running` requests fit at once.
     """
-    scheduler, shapes = Scheduler(server), itertools.cycle(lengths)
-    clients, first = 2 * running + server.ranks, running + 8
-    last = first + max(3 * running, 64, least)
-    _check_work(server, lengths, last)
-    for _ in range(clients):
-        scheduler.submit(Request(0.0, *next(shapes)))
-    marks: list[Progress] = []
-    for _ in scheduler.run():
-        # Count from the end of one step to that of another, once the first burst has passed.
-        if scheduler.finished >= (last if marks else first) and (
-            not marks or scheduler.now > marks[0].seconds
-        ):
-            marks.append(scheduler.progress)
-            if len(marks) == 2:
-                break
-        scheduler.submit(Request(scheduler.now, *next(shapes)))
-    return (marks[1].tokens - marks[0].tokens) / (marks[1].seconds - marks[0].seconds)
+    scheduler, burst, count = Scheduler(server), running + 8, max(3 * running, 64, least)
+    _check_work(server, lengths, burst + count)
+    # Count from the end of one step to that of another, once the first burst has passed.
+    for number, _ in enumerate(_in_turn(scheduler, lengths, 2 * running + server.ranks), start=1):
+        if number <= burst:
+            start, tokens = scheduler.now, scheduler.tokens
+        elif number >= burst + count and scheduler.now > start:
+            break
+    return (scheduler.tokens - tokens) / (scheduler.now - start)
 
 
 def poisson(server: Server, lengths: Lengths, rate: float, count: int, seed: int) -> Measured:
@@ -97,27 +86,22 @@ def poisson(server: Server, lengths: Lengths, rate: float, count: int, seed: int
 
     A quarter as many come before them to fill the server, and after them to keep it full.
     """
-    scheduler, random = Scheduler(server), np.random.default_rng(seed)
     margin = count // 4
-    _check_work(server, lengths, count + 2 * margin)
-    gaps = random.exponential(size=count + 2 * margin)
+    gaps = np.random.default_rng(seed).exponential(size=count + 2 * margin)
     # Scaled to the exact rate, since near capacity a small excess would make a long queue.
     times = np.cumsum(gaps / gaps.mean() / max(rate, _IDLE_RATE)).tolist()
-    for time, shape in zip(times, itertools.cycle(lengths)):
-        scheduler.submit(Request(time, *shape))
-    measured = (request for request in scheduler.run() if 0 <= request.number - margin < count)
+    measured = (r for r in at_times(server, lengths, times) if 0 <= r.number - margin < count)
     tokens = rate * float(np.mean([output for _, output in lengths]))
     return Measured(list(itertools.islice(measured, count)), [1.0] * count, tokens)
 
 
-def replay(server: Server, lengths: Lengths, times: Sequence[float]) -> Measured:
-    """Requests arrive at the given times, and all are measured."""
+def at_times(server: Server, lengths: Lengths, times: Sequence[float]) -> Iterator[Request]:
+    """Requests as they finish, when they arrive at the given times."""
     scheduler = Scheduler(server)
-    _check_work(server, lengths, len(lengths))
-    for time, shape in zip(times, lengths, strict=True):
+    _check_work(server, lengths, len(times))
+    for time, shape in zip(times, itertools.cycle(lengths)):
         scheduler.submit(Request(time, *shape))
-    done = list(scheduler.run())
-    return Measured(done, [1.0] * len(done), scheduler.tokens / scheduler.now)
+    return scheduler.run()
 
 
 def _check_work(server: Server, lengths: Lengths, count: int) -> None:

@@ -1,4 +1,4 @@
-"""`Serving`: what a deployment does under one load, and its stored form."""
+"""What `serve` and `plan_serving` return, and its stored form."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import msgspec
 from op_cost_tracer._formats.serving_figures import LATENCIES, Figures
 from op_cost_tracer._options.serving import PERCENTILES
 from op_cost_tracer._render.page import page
-from op_cost_tracer._render.serving import serving_blocks
+from op_cost_tracer._render.serving import search_blocks, serving_blocks
 from op_cost_tracer._render.text import text
 from op_cost_tracer._util.files import PathLike, read_json, refuse_newer, write_if_asked, write_text
 
@@ -122,9 +122,47 @@ def _fault(serving: Serving) -> str | None:
     return None
 
 
-def to_stored(serving: Serving) -> dict[str, Any]:
-    return {"format": "serving", "version": VERSION, **vars(serving)}
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ServingPlans:
+    """What `plan_serving` found. `print` shows a table.
+
+    Attributes:
+        plans: for each mesh that meets the limits, its best load. The most tokens a second for each
+            device come first, or for a rate, the fewest devices.
+        tried: every mesh and load that was simulated.
+        failure: if there is no plan, which limit fails and the best that can be had.
+        notes: the limits, and what was not searched, as sentences.
+    """
+
+    plans: list[Serving]
+    tried: list[Serving]
+    failure: str | None
+    notes: list[str]
+
+    def to_html(self, path: PathLike | None = None) -> str:
+        """Make a page that plots throughput against each user's speed, as one file.
+
+        Args:
+            path: also write the page to this file.
+
+        Returns:
+            The page's HTML.
+
+        Raises:
+            OSError: the file cannot be written.
+        """
+        return write_if_asked(path, page(search_blocks(**vars(self))))
+
+    def __str__(self) -> str:
+        return text(search_blocks(**vars(self)))
+
+    def __repr__(self) -> str:
+        return f"<ServingPlans: {len(self.plans)} of {len(self.tried)} tried meet the limits>"
 
 
-def to_json(serving: Serving) -> str:
-    return json.dumps(to_stored(serving), indent=2) + "\n"
+def to_json(result: Serving | ServingPlans) -> str:
+    def stored(own: Serving | ServingPlans) -> dict[str, Any]:
+        kind = "serving" if isinstance(own, Serving) else "serving plans"
+        return {"format": kind, "version": VERSION, **vars(own)}
+
+    return json.dumps(result, default=stored, indent=2) + "\n"

@@ -12,7 +12,6 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -34,20 +33,12 @@ class Request:
     end: float = math.nan
 
 
-class Progress(NamedTuple):
-    """The totals of a run so far."""
-
-    seconds: float
-    tokens: int
-    finished: int
-
-
 class Scheduler:
     """One replica at work. Give it requests with `submit`, and advance it with `run`."""
 
     def __init__(self, server: Server) -> None:
         self._server, self._engine = server, server.engine
-        self.now, self.tokens, self.finished = 0.0, 0, 0
+        self.now, self.tokens = 0.0, 0
         self._arriving: list[tuple[float, int, Request]] = []
         self._waiting: list[deque[Request]] = [deque() for _ in range(server.ranks)]
         self._prompts: list[list[Request]] = [[] for _ in range(server.ranks)]  # partly computed
@@ -57,16 +48,10 @@ class Scheduler:
         self._running: list[Request] = []
         self._state = np.zeros((3, 0), np.int64)
 
-    @property
-    def progress(self) -> Progress:
-        return Progress(self.now, self.tokens, self.finished)
-
     def submit(self, request: Request) -> None:
         request.number, self._submitted = self._submitted, self._submitted + 1
-        heapq.heappush(
-            self._arriving,
-            (request.arrival + self._engine.overheads.request, request.number, request),
-        )
+        ready = request.arrival + self._engine.overheads.request
+        heapq.heappush(self._arriving, (ready, request.number, request))
 
     def run(self) -> Iterator[Request]:
         """Yield each request as it finishes, until none is left. More may be submitted meanwhile."""
@@ -79,7 +64,7 @@ class Scheduler:
                 self._load[request.rank] += 1
                 self._waiting[request.rank].append(request)
             for request in self._step():
-                request.end, self.finished = self.now, self.finished + 1
+                request.end = self.now
                 self._load[request.rank] -= 1
                 yield request
 
@@ -154,19 +139,16 @@ class Scheduler:
         chunks: list[tuple[Request, int]] = []
         while budget > 0:
             if len(chunks) == len(prompts):
-                if not waiting or decodes + len(prompts) >= min(
-                    server.max_running, server.token_budget
-                ):
+                if not waiting or decodes + len(prompts) >= server.max_running:
                     break
                 if (used := used + self._needs(waiting[0])) > server.pool:
                     break
                 prompts.append(request := waiting.popleft())
                 request.computed = min(server.prefix, request.input - 1)
             request = prompts[len(chunks)]
-            chunks.append(
-                (request, min(budget, request.input + request.generated - request.computed))
-            )
-            budget -= chunks[-1][1]
+            length = min(budget, request.input + request.generated - request.computed)
+            chunks.append((request, length))
+            budget -= length
         return chunks
 
     def _batches(self, decodes: list[int], ahead: float) -> list[Batch]:
@@ -190,10 +172,8 @@ class Scheduler:
                 range(steps), False, key=lambda n: max(self._used(n)) > server.pool
             )
         seconds = server.step_seconds(self._batches(decodes, (steps - 1) / 2))
-        if (
-            self._arriving
-            and (until := math.ceil((self._arriving[0][0] - self.now) / seconds)) < steps
-        ):
+        until = math.ceil((self._arriving[0][0] - self.now) / seconds) if self._arriving else steps
+        if until < steps:
             steps = max(1, until)
             seconds = server.step_seconds(self._batches(decodes, (steps - 1) / 2))
         self.now += steps * seconds

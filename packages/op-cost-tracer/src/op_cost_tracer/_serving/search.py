@@ -18,9 +18,9 @@ from op_cost_tracer._options.serving import Goals, ServeOptions
 from op_cost_tracer._public.hardware import HardwareLike, resolve
 from op_cost_tracer._serving.deployment import Deployment, Overloaded, Service
 from op_cost_tracer._serving.limits import Limits
-from op_cost_tracer._serving.plans import ServingPlans
-from op_cost_tracer._serving.result import Serving
+from op_cost_tracer._serving.result import Serving, ServingPlans
 from op_cost_tracer._serving.server import DoesNotFit
+from op_cost_tracer._util.garbage import gc_paused
 from op_cost_tracer._util.numbers import divisors
 from op_cost_tracer._util.progress import progress_bar
 from op_cost_tracer._util.search import Search
@@ -143,6 +143,7 @@ class _Deployments:
             )
             yield [mesh for mesh in possible if service.pieces.least_state(mesh) < room]
 
+    @gc_paused()
     def sweep(self, options: Options) -> bool:
         """Find one mesh's best load. Returns whether it has room enough, with no more stages."""
         size = math.prod(options.mesh.values())

@@ -27,9 +27,8 @@ class Server:
         self.replica, self.engine, self.limits, self.prefix = replica, engine, limits, prefix
         self.ranks, self.reaches = replica.ranks, replica.reaches
         # A pipeline has one batch on each stage.
-        self.token_budget, self.max_running = (
-            n * replica.stages for n in (limits.token_budget, limits.max_running)
-        )
+        self.token_budget = limits.token_budget * replica.stages
+        self.max_running = min(limits.max_running * replica.stages, self.token_budget)
 
         # An engine counts its libraries' buffers within its share, but not the rest of the reserve.
         machine, self.reserved_bytes = replica.machine, replica.machine.reserved_bytes
@@ -94,15 +93,11 @@ class Server:
         for part, count in self._micro_batches(batch):
             stages = self.replica.stage_seconds(part, load * part.tokens)
             if part.chunks:
-                stages = [
-                    max(seconds, overheads.eager_launch * self.replica.launches)
-                    for seconds in stages
-                ]
+                launching = overheads.eager_launch * self.replica.launches
+                stages = [max(seconds, launching) for seconds in stages]
             else:
-                stages = [
-                    seconds - overheads.fused_share * launching
-                    for seconds, launching in zip(stages, self.replica.launch_seconds, strict=True)
-                ]
+                pairs = zip(stages, self.replica.launch_seconds, strict=True)
+                stages = [seconds - overheads.fused_share * launch for seconds, launch in pairs]
             host = overheads.step + overheads.sequence * (part.decodes + len(part.chunks))
             latency, throughput = max(latency, sum(stages) + host), throughput + count * max(stages)
             if part.chunks and drains:

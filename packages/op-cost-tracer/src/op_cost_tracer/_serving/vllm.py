@@ -15,7 +15,7 @@ def vllm_flags(
     # vLLM spreads experts over all its data-parallel ranks, so such replicas are separate servers.
     data = ranks if has_experts else replicas
     # vLLM counts the requests of all a pipeline's stages together.
-    running = limits.max_running * options.stages
+    running = server.max_running
     if clients:
         running = min(running, -(-clients // (ranks * replicas)))
     narrow = "float8_e4m3fn"

@@ -13,7 +13,7 @@ import tomli_w
 
 from op_cost_tracer._util import toml_form
 from op_cost_tracer._util.checks import check_choice
-from op_cost_tracer._util.files import PathLike, names_a_file, write_text
+from op_cost_tracer._util.files import PathLike, named_or_loaded, write_text
 from op_cost_tracer._util.toml_form import Bytes, Count, Origin, PositiveShare, Seconds, Share
 
 VERSION = 1
@@ -173,15 +173,7 @@ def _preset(name: str) -> Software:
 
 
 def resolve_software(software: SoftwareLike) -> Software:
-    """What a `software` argument means: a `Software`, a preset's name or a file."""
-    if isinstance(software, Software):
-        return software
-    if not isinstance(software, str | os.PathLike):
-        raise TypeError(
-            f"software must be a Software, a name such as 'xla' or a path, got {software!r:.60}."
-        )
-    text = os.fspath(software)
-    return Software.load(text) if names_a_file(text) else Software.named(text)
+    return named_or_loaded(Software, software, "xla")
 
 
 def software_from_stored(stored: Mapping[str, Any], source: str) -> Software:

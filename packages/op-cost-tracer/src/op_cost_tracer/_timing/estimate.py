@@ -86,6 +86,7 @@ class TimedStep(StepCosts):
     software: Software
     hardware: Profile | None = None
     estimate: Estimate | None = None
+    _built_in: bool = field(default=False, compare=False)  # saved on an unedited profile
     _advice: str = field(default="", compare=False)  # how to make it fit; it is not saved
 
 

@@ -31,9 +31,18 @@ def read_text(path: PathLike, *, limit: int) -> str:
     return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
 
 
-def names_a_file(text: str) -> bool:
-    """Whether a profile is given as a file, and not by a built-in name."""
-    return text.endswith(".toml") or os.sep in text or os.path.isfile(text)
+def named_or_loaded(kind: Any, given: object, example: str) -> Any:
+    """The `Hardware` or `Software` that an argument means: itself, a built-in name or a file."""
+    if isinstance(given, kind):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(
+            f"{kind.__name__.lower()} must be a {kind.__name__}, a name such as {example!r} or a "
+            f"path, got {given!r:.60}."
+        )
+    text = os.fspath(given)
+    is_file = text.endswith(".toml") or os.sep in text or os.path.isfile(text)
+    return kind.load(text) if is_file else kind.named(text)
 
 
 def read_json(path: PathLike, *, limit: int) -> dict[str, Any]:

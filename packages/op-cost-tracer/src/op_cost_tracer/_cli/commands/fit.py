@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from types import SimpleNamespace
 
-from op_cost_tracer._cli.output import given, output_format, say, show, write
+from op_cost_tracer._cli.output import given, say, show, write
 from op_cost_tracer._cli.user_file import is_user_file
 from op_cost_tracer._options.declare import defaults_of
 from op_cost_tracer._options.model import Options
@@ -20,10 +20,7 @@ def run(arguments: SimpleNamespace) -> int:
         raise ValueError(
             "fit takes a named model. For your own step, call op_cost_tracer.fit from Python."
         )
-    form, flags = (
-        output_format(arguments, ("table", "json", "html")),
-        given(arguments, defaults_of(Options)),
-    )
+    form, flags = arguments.format, given(arguments, defaults_of(Options))
     result = fit(arguments.model, arguments.hardware, arguments.devices, progress=True, **flags)
     shown = [result.nearest] if result.nearest else result.plans[: arguments.top or 10]
     needs_advice = result.nearest and form != "json"
@@ -39,7 +36,7 @@ def run(arguments: SimpleNamespace) -> int:
     if form == "json":
         write(arguments.file, view.json())
     else:
-        show(arguments, form, view.blocks(), again=True)
+        show(arguments, view.blocks(), again=True)
     if arguments.require_fit and not result.plans:
         say("failed", view.verdict())
         return 1

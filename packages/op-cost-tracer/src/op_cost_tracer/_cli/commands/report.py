@@ -9,7 +9,7 @@ import warnings
 from types import SimpleNamespace
 from typing import Any
 
-from op_cost_tracer._cli.output import given, output_format, say, show, write
+from op_cost_tracer._cli.output import given, say, show, write
 from op_cost_tracer._cli.user_file import is_user_file, trace_user_file
 from op_cost_tracer._formats.report_file import to_json
 from op_cost_tracer._graph.registry import UnknownOpWarning
@@ -22,16 +22,12 @@ from op_cost_tracer._render.flags import flag
 from op_cost_tracer._render.report import page_blocks, table_blocks
 from op_cost_tracer._render.spreadsheet import to_csv
 from op_cost_tracer._render.summary import verdict
-from op_cost_tracer._software.software import resolve_software
 from op_cost_tracer._steps.api import trace_model
 
 
 def run(arguments: SimpleNamespace) -> int:
     warnings.simplefilter("always", UnknownOpWarning)
-    form, by = (
-        output_format(arguments, ("table", "json", "csv", "html", "trace")),
-        arguments.by or "layer",
-    )
+    form, by = arguments.format, arguments.by or "layer"
     _refuse_idle_flags(arguments, form)
     hardware = None if arguments.hardware is None else resolve(arguments.hardware)
     flags, named = given(arguments, defaults_of(Options)), not is_user_file(arguments.model)
@@ -43,9 +39,9 @@ def run(arguments: SimpleNamespace) -> int:
     if named and not fits and form in ("table", "html"):
         report = dataclasses.replace(report, _advice=advise(arguments.model, report))
     if form == "table":
-        show(arguments, form, table_blocks(report, by))
+        show(arguments, table_blocks(report, by))
     elif form == "html":
-        show(arguments, form, page_blocks(report, arguments.hardware))
+        show(arguments, page_blocks(report), again=True)
     elif form == "csv":
         write(arguments.file, to_csv(report, by))
     else:
@@ -63,9 +59,8 @@ def _user_report(model: str, flags: dict[str, Any]) -> Report:
         )
     # What the user's file prints must not end up in the report.
     with contextlib.redirect_stdout(sys.stderr):
-        report = trace_user_file(model)
-    software = resolve_software(flags.get("software", report.software))
-    return dataclasses.replace(report, software=software, settings={"model": model, **flags})
+        report = trace_user_file(model, **flags)
+    return dataclasses.replace(report, settings={"model": model, **flags})
 
 
 def _refuse_idle_flags(arguments: SimpleNamespace, form: str) -> None:
