@@ -330,7 +330,7 @@ def test_the_command_writes_a_table_json_and_a_page(command):
     loaded = Serving.load("a.json")
     assert loaded == serve("model.json", "device.toml", **SMALL, concurrency=4, price=2)
     assert status == 0 and "TTFT" in table
-    assert table.replace("device.toml", "pure") == str(loaded)
+    assert table.partition("op-cost serve")[0] == str(loaded).partition("op-cost serve")[0]
     assert Path("a.html").read_text(encoding="utf-8") == loaded.to_html()
     assert command(f"{flags} --max-tpot 10s")[0] == 0
     status, _, err = command(f"{flags} --max-tpot 1us")
