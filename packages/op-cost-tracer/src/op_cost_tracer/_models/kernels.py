@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,37 +11,47 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from op_cost_tracer._graph.regions import kernel
+from op_cost_tracer._jax.traced_once import traced_once
 
 F32 = jnp.float32
 
 
 def saves_inputs(
-    fn: Callable[..., Any], value: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
-    """`fn`, with a backward pass that starts again from its inputs. `value` is a leaner forward."""
-    forward = value or fn
-    wrapped = jax.custom_vjp(forward)
-    wrapped.defvjp(lambda *args: (forward(*args), args), lambda args, ct: jax.vjp(fn, *args)[1](ct))
-    return wrapped
+    fn: Callable[..., Any], /, *args: Any, value: Callable[..., Any] | None = None, **static: Any
+) -> Any:
+    """`fn(*args, **static)`, with a backward pass that starts again from `args`.
+
+    `value` takes the place of `fn` in the forward pass.
+    """
+    forward = value or functools.partial(traced_once, fn, **static)
+    backward = functools.partial(traced_once, _pull_back, of=fn, **static)
+    wrapped = jax.custom_vjp(lambda *args: forward(*args))
+    wrapped.defvjp(lambda *args: (forward(*args), args), backward)
+    return wrapped(*args)
 
 
-def fused(fn: Callable[..., Any], *args: Any) -> Any:
+def _pull_back(args: Any, ct: Any, /, of: Callable[..., Any], **static: Any) -> Any:
+    cotangents = jax.vjp(functools.partial(of, **static), *args)[1](ct)
+    return jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else x, cotangents)
+
+
+def fused(fn: Callable[..., Any], /, *args: Any, **static: Any) -> Any:
     """One kernel forward and one backward."""
     with kernel():
-        return saves_inputs(fn)(*args)
+        return saves_inputs(fn, *args, **static)
 
 
 def norm(x: Array, scale: Array, bias: Array | None = None) -> Array:
     """Layer norm if there is a bias, and RMS norm if not."""
+    return fused(_normalise, x, scale, bias)
 
-    def normalise(x: Array, scale: Array, bias: Array | None) -> Array:
-        y = x.astype(F32)
-        if bias is not None:
-            y -= y.mean(-1, keepdims=True)
-        y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + 1e-5) * scale
-        return (y if bias is None else y + bias).astype(x.dtype)
 
-    return fused(normalise, x, scale, bias)
+def _normalise(x: Array, scale: Array, bias: Array | None) -> Array:
+    y = x.astype(F32)
+    if bias is not None:
+        y -= y.mean(-1, keepdims=True)
+    y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + 1e-5) * scale
+    return (y if bias is None else y + bias).astype(x.dtype)
 
 
 ACTIVATIONS = {
@@ -50,25 +61,41 @@ ACTIVATIONS = {
 }
 
 
-def activate(x: Array, gate: Array | None, name: str) -> Array:
-    function = ACTIVATIONS[name]
-    return fused(lambda x, gate: function(x) if gate is None else function(gate) * x, x, gate)
+def activate(x: Array, gate: Array | None, function: Callable[[Array], Array]) -> Array:
+    """`function` of `x`, or `x` times `function` of a gate."""
+    return fused(_activate, x, gate, function=function)
+
+
+def _activate(x: Array, gate: Array | None, function: Callable[[Array], Array]) -> Array:
+    return function(x) if gate is None else function(gate) * x
 
 
 def rotate(x: Array, cos: Array, sin: Array) -> Array:
     """Rotary positions, on as many of each head's first features as `cos` has pairs."""
-    half = cos.shape[-1]
     with kernel():
-        first, second, *rest = jnp.split(x, [half, 2 * half][: 1 + (x.shape[-1] > 2 * half)], -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], -1)
+        return _rotation(x, cos, sin)
+
+
+def _rotated(x: Array, cos: Array, sin: Array) -> Array:
+    half = cos.shape[-1]
+    first, second, *rest = jnp.split(x, [half, 2 * half][: 1 + (x.shape[-1] > 2 * half)], -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], -1)
+
+
+def _rotated_back(angles: tuple[Array, Array], ct: Array) -> tuple[Array, None, None]:
+    return jax.linear_transpose(lambda x: _rotated(x, *angles), ct)(ct)[0], None, None
+
+
+# It is linear, so its backward pass needs only the angles.
+_rotation = jax.custom_vjp(lambda x, cos, sin: traced_once(_rotated, x, cos, sin))
+_rotation.defvjp(
+    lambda x, cos, sin: (traced_once(_rotated, x, cos, sin), (cos, sin)),
+    functools.partial(traced_once, _rotated_back),
+)
 
 
 def label_scores(logits: Array, labels: Array) -> tuple[Array, Array]:
     """The log-sum-exp of each row, and its label's logit, or 0 if the label lies elsewhere."""
-
-    def scores(logits: Array, labels: Array) -> tuple[Array, Array]:
-        wide = logits.astype(F32)
-        chosen = labels[..., None] == jnp.arange(logits.shape[-1])
-        return jax.nn.logsumexp(wide, axis=-1), jnp.where(chosen, wide, 0).sum(-1)
-
-    return fused(scores, logits, labels)
+    wide = logits.astype(F32)
+    chosen = labels[..., None] == jnp.arange(logits.shape[-1])
+    return jax.nn.logsumexp(wide, axis=-1), jnp.where(chosen, wide, 0).sum(-1)

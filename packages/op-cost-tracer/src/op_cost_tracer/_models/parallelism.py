@@ -4,14 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
+from op_cost_tracer._jax.traced_once import traced_once
 from op_cost_tracer._models.weights import Weight
 from op_cost_tracer._options.mesh import Role, axes_with, ways, without
 from op_cost_tracer._options.model import Options
+
+
+class Gather(NamedTuple):
+    """Joins the shards of an array, and drops their padding."""
+
+    axes: tuple[str, ...] = ()
+    devices: int = 1
+    dim: int = 0  # from the end
+    size: int = 0  # of that dimension, without padding
+
+    def __call__(self, array: Array) -> Array:
+        if not self.axes:
+            return array
+        dim = array.ndim + self.dim
+        array = lax.all_gather(array, self.axes, axis=dim, tiled=True)
+        if array.shape[dim] == self.size:
+            return array
+        return lax.slice_in_dim(array, 0, self.size, axis=dim)
 
 
 class Parallelism:
@@ -63,14 +83,10 @@ class Parallelism:
     def spec(self, weight: Weight) -> P:
         return P(*(axes or None for axes in self._axes(weight)))
 
-    def gather(self, array: Array, weight: Weight) -> Array:
-        if not (axes := self.storage_axes(weight)):
-            return array
-        assert weight.fsdp is not None
-        dim = array.ndim + weight.fsdp
-        array = lax.all_gather(array, axes, axis=dim, tiled=True)
-        size = weight.shape[weight.fsdp]
-        return array if array.shape[dim] == size else lax.slice_in_dim(array, 0, size, axis=dim)
+    def gather(self, weight: Weight) -> Gather:
+        if weight.fsdp is None or not (axes := self.storage_axes(weight)):
+            return Gather()
+        return Gather(axes, self.size(axes), weight.fsdp, weight.shape[weight.fsdp])
 
     def copy_axes(self, weight: Weight) -> tuple[str, ...]:
         """The axes along which devices hold copies of a weight, and must sum its gradient."""
@@ -89,9 +105,9 @@ class Parallelism:
         """
         if self.cp == 1:
             return jnp.arange(length)
-        place, half = (lax.axis_index(self.ring_axes) - behind) % self.cp, length // 2
-        starts = jnp.stack([place, 2 * self.cp - 1 - place]) * half
-        return (starts[:, None] + jnp.arange(half)).ravel()
+        return traced_once(
+            _ring_positions, lax.axis_index(self.ring_axes), behind, devices=self.cp, length=length
+        )
 
     def pass_on(self, x: Array) -> Array:
         """The array of the previous device in the ring."""
@@ -125,3 +141,9 @@ class Parallelism:
         return lax.all_gather(
             x, self.tp_axes, axis=x.ndim - 1, tiled=True, axis_index_groups=groups
         )
+
+
+def _ring_positions(index: Array, behind: Array, devices: int, length: int) -> Array:
+    place, half = (index - behind) % devices, length // 2
+    starts = jnp.stack([place, 2 * devices - 1 - place]) * half
+    return (starts[:, None] + jnp.arange(half)).ravel()

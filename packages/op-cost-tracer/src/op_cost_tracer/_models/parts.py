@@ -21,7 +21,7 @@ from jax.ad_checkpoint import checkpoint_name
 from op_cost_tracer._graph.regions import kernel, on_load, region, with_role
 from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._models import kernels, narrow
-from op_cost_tracer._models.parallelism import Parallelism
+from op_cost_tracer._models.parallelism import Gather, Parallelism
 from op_cost_tracer._models.weights import ROWS, Params, Scheme, Weights
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._util.dtypes import dtype_bits
@@ -190,32 +190,19 @@ class Bound:
         stored = {key: self[key] for key in (name, *beside) if key in self}
         # A recomputed layer keeps its gathered weights for its backward pass, but not dequantised.
         keeps_narrow = not self.regather and "scales" in stored
-
-        def product(
-            matmul: Callable[..., Array],
-            x: Array,
-            cast: narrow.Cast | None,
-            stored: Params,
-            sizes: Array | None,
-        ) -> Array:
-            whole = stored if keeps_narrow else self._gathered(stored)
-            with kernel() if "scales" in stored else contextlib.nullcontext():
-                matrix = _dequantised(whole, name, scheme, self.dtype)
-                matrix = matrix.T if weight.table else matrix
-                if cast is not None:
-                    copy = narrow.Scaled(*map(whole.get, _COPY)) if _COPY[0] in whole else None
-                    return matmul(x, matrix, cast, copy, sizes)
-                matrix = matrix.astype(self.dtype)
-                return x @ matrix if sizes is None else lax.ragged_dot(x, matrix, sizes)
-
-        sizes = None if groups is None else groups.sizes
-        run: Callable[..., Array] = functools.partial(product, narrow.matmul_value)
-        if self.options.mode == "train":
-            differentiable = functools.partial(product, narrow.matmul)
-            again = self.regather or keeps_narrow
-            run = kernels.saves_inputs(differentiable, run) if again else differentiable
+        gathers = self._gathers(stored)
+        if keeps_narrow:
+            stored, gathers = _gathered(stored, gathers, self.dtype), ()
         cast = self._cast(x, dtype) if dtype else None
-        return run(x, cast, self._gathered(stored) if keeps_narrow else stored, sizes)
+        arrays = x, cast, stored, None if groups is None else groups.sizes
+        form = _Form(name, scheme, weight.table, gathers, self.dtype)
+        # This is left open to JAX, which gathers only once for all the chunks of a loss.
+        value = functools.partial(_product, form=form, matmul=narrow.matmul_value)
+        if self.options.mode != "train":
+            return value(*arrays)
+        if self.regather or keeps_narrow:
+            return kernels.saves_inputs(_product, *arrays, value=value, form=form)
+        return _product(*arrays, form=form)
 
     def enter(self, x: Array) -> Array:
         """A norm's output over the whole sequence. If matmuls are narrow, it is sent narrow."""
@@ -234,22 +221,16 @@ class Bound:
     def matrix(self, name: str) -> Array:
         """A projection's matrix, for a kernel that uses it in its own way."""
         own = self.child(name)
-        whole = own._gathered({key: own[key] for key in ("weight", *_SCALES) if key in own})
-        return _dequantised(whole, "weight", own.weights["weight"].scheme, self.dtype).astype(
-            self.dtype
-        )
+        stored = {key: own[key] for key in ("weight", *_SCALES) if key in own}
+        whole = _gathered(stored, own._gathers(stored), self.dtype)
+        matrix = _dequantised(whole, "weight", own.weights["weight"].scheme, self.dtype)
+        return matrix.astype(self.dtype)
 
     def table(self, name: str) -> Array:
-        return self.parallelism.gather(self[name].astype(self.dtype), self.weights[name])
+        return self.parallelism.gather(self.weights[name])(self[name].astype(self.dtype))
 
-    def _gathered(self, stored: Params) -> Params:
-        def whole(key: str, array: Array) -> Array:
-            wide = dtype_bits(array.dtype.name) > 8 and key not in (*_SCALES, *_COPY)
-            return self.parallelism.gather(
-                array.astype(self.dtype) if wide else array, self.weights[key]
-            )
-
-        return {key: whole(key, array) for key, array in stored.items()}
+    def _gathers(self, stored: Params) -> _Gathers:
+        return tuple((key, self.parallelism.gather(self.weights[key])) for key in stored)
 
 
 class Groups(NamedTuple):
@@ -261,6 +242,44 @@ class Groups(NamedTuple):
 
 _SCALES = ("scales", "zero_points")
 _COPY = ("narrow_copy", "narrow_scale")  # of a weight that is trained in 8 or 4 bits
+_Gathers = tuple[tuple[str, Gather], ...]  # for each array of a matrix, by its name
+
+
+class _Form(NamedTuple):
+    """How a matrix is stored."""
+
+    name: str
+    scheme: Scheme | None
+    table: bool
+    gathers: _Gathers
+    dtype: str  # that it is used in
+
+
+def _product(
+    x: Array,
+    cast: narrow.Cast | None,
+    stored: Params,
+    sizes: Array | None,
+    form: _Form,
+    matmul: Callable[..., Array] = narrow.matmul,
+) -> Array:
+    whole = _gathered(stored, form.gathers, form.dtype)
+    with kernel() if "scales" in stored else contextlib.nullcontext():
+        matrix = _dequantised(whole, form.name, form.scheme, form.dtype)
+        matrix = matrix.T if form.table else matrix
+        if cast is not None:
+            copy = narrow.Scaled(*map(whole.get, _COPY)) if _COPY[0] in whole else None
+            return matmul(x, matrix, cast, copy, sizes)
+        matrix = matrix.astype(form.dtype)
+        return x @ matrix if sizes is None else lax.ragged_dot(x, matrix, sizes)
+
+
+def _gathered(stored: Params, gathers: _Gathers, dtype: str) -> Params:
+    whole = dict(stored)
+    for key, gather in gathers:
+        wide = dtype_bits(stored[key].dtype.name) > 8 and key not in (*_SCALES, *_COPY)
+        whole[key] = gather(stored[key].astype(dtype) if wide else stored[key])
+    return whole
 
 
 def _dequantised(stored: Params, name: str, scheme: Scheme | None, dtype: str) -> Array:

@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 
 from op_cost_tracer._graph.regions import region
+from op_cost_tracer._jax.traced_once import traced_once
 from op_cost_tracer._models import kernels
 from op_cost_tracer._models.architecture import Architecture
 from op_cost_tracer._models.ffn.experts import routes_own_tokens
@@ -111,11 +112,10 @@ class Transformer:
         with region("embed"):
             positions = position + self.parallelism.positions(tokens.shape[1])
             widths = {getattr(part, "rotary_width", 0) for part in self.arch.parts} - {0}
-            return {width: self._rotary(positions, width // 2) for width in sorted(widths)}
-
-    def _rotary(self, positions: Array, half: int) -> tuple[Array, Array]:
-        angles = positions[:, None, None] * 10000.0 ** (-jnp.arange(half) / half)
-        return jnp.cos(angles).astype(self.dtype), jnp.sin(angles).astype(self.dtype)
+            return {
+                width: traced_once(_angles, positions, half=width // 2, dtype=self.dtype)
+                for width in sorted(widths)
+            }
 
     def _embed(self, model: Bound, tokens: Array, positions: Array) -> Array:
         parallelism, table = self.parallelism, model.table("embed")
@@ -180,3 +180,8 @@ class Transformer:
             with region(embedding.name):
                 x += embedding(step, bound.child(embedding.name), x)
         return x, tuple(cache.arrays) if cache.decoding else None, tuple(cache.kept)
+
+
+def _angles(positions: Array, half: int, dtype: str) -> tuple[Array, Array]:
+    angles = positions[:, None, None] * 10000.0 ** (-jnp.arange(half) / half)
+    return jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -35,18 +36,23 @@ AXES = tuple(ROLES)
 MAX_DEVICES = 2**20
 
 
+@functools.cache
+def _having(role: Role) -> frozenset[str]:
+    return frozenset(axis for axis, roles in ROLES.items() if roles & role)
+
+
 def axes_with(mesh: Mapping[str, int], role: Role) -> tuple[str, ...]:
     """The axes of a mesh that have any of these roles."""
-    return tuple(axis for axis in mesh if ROLES[axis] & role)
+    return tuple(axis for axis in mesh if axis in _having(role))
 
 
 def ways(mesh: Mapping[str, int], role: Role) -> int:
     """Into how many parts the axes with any of these roles split."""
-    return math.prod(size for axis, size in mesh.items() if ROLES[axis] & role)
+    return math.prod(mesh[axis] for axis in axes_with(mesh, role))
 
 
 def without(mesh: Mapping[str, int], role: Role) -> dict[str, int]:
-    return {axis: size for axis, size in mesh.items() if not ROLES[axis] & role}
+    return {axis: size for axis, size in mesh.items() if axis not in _having(role)}
 
 
 def batch_ways(mesh: Mapping[str, int]) -> int:

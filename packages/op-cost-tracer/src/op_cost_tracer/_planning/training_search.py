@@ -12,15 +12,16 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from op_cost_tracer._analysis.step import Step
 from op_cost_tracer._options.mesh import AXES
 from op_cost_tracer._options.model import MAX_TOKENS, Options
 from op_cost_tracer._planning.plans import Candidate, Plan
 from op_cost_tracer._planning.training_space import SearchPoint, Sharding, TrainingSpace
 from op_cost_tracer._public.hardware import Hardware
 from op_cost_tracer._steps.api import report_of
-from op_cost_tracer._steps.assemble import assemble
+from op_cost_tracer._steps.assemble import Assembled, assemble
 from op_cost_tracer._steps.pieces import Pieces
 from op_cost_tracer._timing.machine import Machine
 from op_cost_tracer._timing.pipeline import Clock, step_seconds
@@ -123,6 +124,13 @@ class Training:
         return notes
 
 
+class _Outline(NamedTuple):
+    least_seconds: float  # to fill the pipeline, and run its busiest stage
+    options: Options
+    assembled: Assembled
+    step: Step
+
+
 class _Climb:
     """One search on one number of devices. A point's result is the seconds of its best plan."""
 
@@ -216,28 +224,30 @@ class _Climb:
                 return math.inf
             self.layouts.add((point.sharding, point.remat))
             self._training.tick()
-        bounds = sorted(self._lower_bounds(point), key=lambda entry: entry[0])
-        self._fitting[point] = [options for _, options in bounds]
+        outlines = sorted(self._outlines(point), key=lambda outline: outline.least_seconds)
+        self._fitting[point] = [outline.options for outline in outlines]
         best = math.inf
-        for bound, options in bounds:
-            if bound >= best:
+        for least_seconds, options, outline, step in outlines:
+            if least_seconds >= best:
                 break
-            # The update needs traces of its own, which are spared if a plan is too slow without it.
-            seconds = self._seconds_if_fits(options, updates=False)
+            fits = outline.peak_memory + self._pieces.least_state(options) <= self._memory
+            seconds = self._seconds(step) if fits else math.inf
+            # The whole step needs more traces, which are spared if its outline is too slow.
             if seconds < min([best, *(_NEAR * seconds for seconds, _ in self._plans)]):
-                seconds = self._seconds_if_fits(options, updates=True)
-                if seconds < math.inf:
+                whole = assemble(self._pieces, options)
+                fits = whole.peak_memory <= self._memory
+                seconds = self._seconds(whole.step()) if fits else math.inf
+                if fits:
                     self._plans.append((seconds, options))
-            if seconds == math.inf:
+            if not fits:
                 self._fitting[point].remove(options)
             best = min(best, seconds)
         return best
 
-    def _lower_bounds(self, point: SearchPoint) -> Iterator[tuple[float, Options]]:
-        """Each plan at a point, with the time to fill its pipeline and run its busiest stage."""
-        for step in self._feasible(point):
-            _, pieces, memory, *_ = assemble(self._pieces, step, updates=False)
-            counts = sum(map(pieces.held_by, range(step.stages)), Counter())
+    def _outlines(self, point: SearchPoint) -> Iterator[_Outline]:
+        for plain in self._feasible(point):
+            _, pieces, memory, *_ = assemble(self._pieces, plain, outline=True)
+            counts = sum(map(pieces.held_by, range(plain.stages)), Counter())
             kept = sum(
                 counts[piece] * memory[piece].kept.bytes for piece in range(1, len(memory) - 1)
             )
@@ -246,18 +256,14 @@ class _Climb:
             _, *layers, head = (
                 sum(k.matmul_flops for k in p.forward.kernels) for p in pieces.pieces
             )
-            for options in self._space.schedules(step, head / max(layers)):
-                timed = assemble(self._pieces, options, updates=False).step()
-                durations = self._clock.durations(timed)
-                work = [timed.micro_batches * durations.load(stage) for stage in range(step.stages)]
+            for options in self._space.schedules(plain, head / max(layers)):
+                assembled = assemble(self._pieces, options, outline=True)
+                step = assembled.step()
+                durations = self._clock.durations(step)
+                work = [step.micro_batches * durations.load(stage) for stage in range(step.stages)]
                 self._least_work = min(self._least_work, sum(work) / len(work))
                 filling = sum(forward for forward, *_ in durations.passes[: step.stages - 1])
-                yield max(work) + filling, options
+                yield _Outline(max(work) + filling, options, assembled, step)
 
-    def _seconds_if_fits(self, options: Options, *, updates: bool) -> float:
-        assembled = assemble(self._pieces, options, updates=updates)
-        state = 0 if updates else self._pieces.least_state(options)
-        if assembled.peak_memory + state > self._memory:
-            return math.inf
-        step = assembled.step()
+    def _seconds(self, step: Step) -> float:
         return step_seconds(step, self._clock.durations(step), most_jobs=0)

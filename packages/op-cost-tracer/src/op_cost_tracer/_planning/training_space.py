@@ -238,6 +238,9 @@ class TrainingSpace:
         if sharding.devices < self.devices and "zero" not in self.fixed and not self.base.lora:
             found.append(sharding._replace(shards_gradients=not sharding.shards_gradients))
         found = [s._replace(whole_experts=True) if s.tp == 1 else s for s in found]
+        found = [
+            s._replace(shards_gradients=False) if s.devices == self.devices else s for s in found
+        ]
         return [other for other in dict.fromkeys(found) if other != sharding and self.meshes(other)]
 
 

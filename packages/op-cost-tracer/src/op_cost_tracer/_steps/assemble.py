@@ -22,6 +22,7 @@ from op_cost_tracer._steps.programs import EMBED, HEAD, PieceName
 from op_cost_tracer._steps.reading import MicroBatch, Update
 from op_cost_tracer._util.dtypes import dtype_bits
 
+_RARE = 1 / 16  # of the number of the commonest kind of layer
 _NO_UPDATE = Update(Routine(), [], Buffers(), Buffers(), Buffers(), Buffers(), 0)
 
 
@@ -68,9 +69,12 @@ class Assembled(NamedTuple):
         return joined(self.by_piece, beside, unroll=self.options.unroll)
 
 
-def assemble(pieces: Pieces, options: Options, *, updates: bool = True) -> Assembled:
-    """Without `updates`, a training step lacks its update and its state, which take more traces."""
-    names, chunks = chunks_of(pieces, options)
+def assemble(pieces: Pieces, options: Options, *, outline: bool = False) -> Assembled:
+    """An `outline` of a training step takes fewer traces, and bounds its time and memory from below.
+
+    It lacks the update, the state, and any rare kind of layer, such as DeepSeek's dense ones.
+    """
+    names, chunks = chunks_of(pieces, options, outline=outline)
     values = options.step_tokens(pieces.arch.positions) // options.accumulate * pieces.arch.width
     send, training = send_of(options, values), options.mode == "train"
     traced = [pieces.micro_batch(options, name) for name in names]
@@ -79,7 +83,7 @@ def assemble(pieces: Pieces, options: Options, *, updates: bool = True) -> Assem
     parts, memory, updated = [], [], []
     for place, (name, own) in enumerate(zip(names, traced, strict=True)):
         update = _NO_UPDATE
-        if training and updates:
+        if training and not outline:
             # Each stage of a pipeline has other layers, so those are updated one at a time.
             update = pieces.update(options, name, 1 if send else chunks[0][place][1])
             if send and pieces.arch.tied and name in (EMBED, HEAD):
@@ -104,17 +108,21 @@ def assemble(pieces: Pieces, options: Options, *, updates: bool = True) -> Assem
     return Assembled(options, step, memory, traced, updated)
 
 
-def chunks_of(pieces: Pieces, options: Options) -> tuple[list[PieceName], tuple[Chunk, ...]]:
+def chunks_of(
+    pieces: Pieces, options: Options, *, outline: bool = False
+) -> tuple[list[PieceName], tuple[Chunk, ...]]:
     """The names of a step's pieces, and their positions in that list for each chunk."""
     storage = pieces.storage(options)
     if options.unroll:
         unrolled: list[PieceName] = [EMBED, *storage.group_of_layer, HEAD]
         return unrolled, (tuple((place, 1) for place in range(len(unrolled))),)
-    names: list[PieceName] = [EMBED, *range(len(storage.groups)), HEAD]
+    fewest = _RARE * max(group.size for group in storage.groups) if outline else 0
+    kinds = [number for number, group in enumerate(storage.groups) if group.size > fewest]
+    names: list[PieceName] = [EMBED, *kinds, HEAD]
     chunks, start = [], 0
     for size in layers_of_chunks(len(pieces.arch.layers), options.stages, options.interleave):
         groups = Counter(storage.group_of_layer[start : start + size])
-        chunks.append(tuple((group + 1, count) for group, count in groups.items()))
+        chunks.append(tuple((names.index(kind), n) for kind, n in groups.items() if kind in kinds))
         start += size
     chunks[0] = ((0, 1), *chunks[0])
     chunks[-1] = (*chunks[-1], (len(names) - 1, 1))

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from op_cost_tracer._jax.traced_once import traced_once
 from op_cost_tracer._models.transformer import Tap, Transformer
 from op_cost_tracer._models.weights import Params, Weight, Weights
-from op_cost_tracer._options.model import Options
 from op_cost_tracer._steps.zero import Shares, gradient_sum
 
 # From weights, the layers' carries, an input and a tap, to an output and those carries.
@@ -61,7 +61,8 @@ class Accumulator:
             self._reduced, gradients, {key: self._weights[key] for key in outer}
         )
         with gradient_sum():
-            outer = jax.tree.map(functools.partial(_add, self._model.options), outer, gradients)
+            add = functools.partial(_add, several=self._model.options.accumulate > 1)
+            outer = jax.tree.map(add, outer, gradients)
         return y, to_x, outer | {"layers": layers}
 
     def finish(self, totals: Params) -> Params:
@@ -72,9 +73,16 @@ class Accumulator:
         return self._shares.reduce(gradient, weight) if self._at_once else gradient
 
 
-def _add(options: Options, total: Array, gradient: Array) -> Array:
+def _add(total: Array, gradient: Array, several: bool) -> Array:
+    """Without `several` micro-batches, the gradient is the total."""
     gradient = gradient.astype(total.dtype)
-    return gradient if options.accumulate == 1 else total + gradient
+    return total + gradient if several else gradient
+
+
+def _add_to_layer(totals: Array, gradient: Array, index: Array, several: bool) -> Array:
+    old = lax.dynamic_index_in_dim(totals, index, keepdims=False, allow_negative_indices=False)
+    new = _add(old, gradient, several)
+    return lax.dynamic_update_index_in_dim(totals, new, index, 0, allow_negative_indices=False)
 
 
 def _backward(
@@ -91,7 +99,7 @@ def _backward(
     The totals travel backwards through the scan as the cotangent of a carry that the forward pass
     never reads. Each layer adds to its own slice of them, in place.
     """
-    options = model.options
+    several = model.options.accumulate > 1
 
     def tap(layer: Params, carry: Params, group: int, index: Array | int) -> tuple[Params, Params]:
         stored = model.storage.groups[group].weights
@@ -99,9 +107,7 @@ def _backward(
         def add(total: Array, gradient: Array, weight: Weight, index: Array) -> Array:
             gradient = finish(gradient, weight)
             with gradient_sum():
-                return lax.dynamic_update_index_in_dim(
-                    total, _add(options, total[index], gradient), index, 0
-                )
+                return traced_once(_add_to_layer, total, gradient, index, several=several)
 
         def backward(index: Array, cotangents: tuple[Params, Params]) -> tuple[None, Params, None]:
             gradients, totals = cotangents

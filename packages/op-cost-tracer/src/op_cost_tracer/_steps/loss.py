@@ -9,7 +9,7 @@ import jax
 from jax import Array, lax
 
 from op_cost_tracer._graph.regions import region
-from op_cost_tracer._models.kernels import label_scores
+from op_cost_tracer._models.kernels import fused, label_scores
 from op_cost_tracer._models.transformer import Transformer
 from op_cost_tracer._models.weights import Params
 from op_cost_tracer._util.numbers import divisors
@@ -48,9 +48,10 @@ def _mean_loss(model: Transformer, params: Params, hidden: Array, labels: Array)
     logits = model.logits(params, hidden)
     with region("loss"):
         if not model.splits_head:
-            totals, chosen = label_scores(logits, labels)
+            totals, chosen = fused(label_scores, logits, labels)
             return (totals - chosen).mean()
         parallelism = model.parallelism
-        totals, chosen = label_scores(logits, labels - parallelism.tp_index() * logits.shape[-1])
+        own_labels = labels - parallelism.tp_index() * logits.shape[-1]
+        totals, chosen = fused(label_scores, logits, own_labels)
         totals = jax.nn.logsumexp(lax.all_gather(totals, parallelism.tp_axes), axis=0)
         return (totals - lax.psum(chosen, parallelism.tp_axes)).mean()

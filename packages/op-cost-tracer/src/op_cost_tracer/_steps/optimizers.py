@@ -11,20 +11,22 @@ import optax
 from jax import Array
 
 from op_cost_tracer._graph.regions import kernel
-from op_cost_tracer._models.weights import Params, Weights
+from op_cost_tracer._models.weights import Params, Weight
 
 _RATE = 1e-3
 _BLOCK = 256  # moments that share one scale, as in bitsandbytes
 
 
-def make_optimizer(name: str, weights: Weights) -> optax.GradientTransformation:
-    """`weights` is a tree of the `Weight`s that are trained."""
+def is_matrix(weight: Weight) -> bool:
+    """Whether Muon updates a weight: it is for the matrices inside the layers. The rest get Adam."""
+    return weight.module not in ("", "lm_head")
+
+
+def make_optimizer(name: str, matrices: Any) -> optax.GradientTransformation:
+    """`matrices` has `is_matrix` for each weight that is trained."""
     if name == "muon":
-        # Muon is for the matrices inside the layers. The rest get Adam.
-        matrix = optax.contrib.MuonDimensionNumbers(-2, -1)
-        numbers = jax.tree.map(
-            lambda w: matrix if w.module not in ("", "lm_head") else None, weights
-        )
+        last_two = optax.contrib.MuonDimensionNumbers(-2, -1)
+        numbers = jax.tree.map(lambda matrix: last_two if matrix else None, matrices)
         return optax.contrib.muon(_RATE, muon_weight_dimension_numbers=numbers)
     if name == "adamw-8bit":
         return optax.chain(_adam_8bit(), optax.add_decayed_weights(1e-4), optax.scale(-_RATE))

@@ -20,6 +20,7 @@ from op_cost_tracer._analysis.stage_memory import Buffers
 from op_cost_tracer._graph.program import Program
 from op_cost_tracer._graph.resize import resized
 from op_cost_tracer._jax.program import plain_program
+from op_cost_tracer._jax.traced_once import sharing
 from op_cost_tracer._models.architecture import Architecture
 from op_cost_tracer._models.ffn.experts import Experts
 from op_cost_tracer._models.storage import Storage
@@ -46,7 +47,8 @@ class Pieces:
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._known:
-            self._known[key] = make()
+            with sharing(self._known):
+                self._known[key] = make()
         return self._known[key]
 
     def storage(self, options: Options) -> Storage:

@@ -10,11 +10,12 @@ import optax
 from jax import Array, lax
 
 from op_cost_tracer._graph.regions import kernel, region
+from op_cost_tracer._jax.traced_once import traced_once
 from op_cost_tracer._models import narrow
 from op_cost_tracer._models.transformer import Transformer
 from op_cost_tracer._models.weights import Params, Weight, Weights
 from op_cost_tracer._steps.gradients import merged, trainable
-from op_cost_tracer._steps.optimizers import make_optimizer
+from op_cost_tracer._steps.optimizers import is_matrix, make_optimizer
 from op_cost_tracer._steps.zero import Shares
 
 
@@ -38,13 +39,12 @@ class Trainer:
         if self._options.offload_optimizer:
             state = jax.tree.map(self._init_one, shards, self._weights)
         else:
-            state = jax.eval_shape(
-                make_optimizer(self._options.optimizer, self._weights).init, shards
-            )
+            matrices = jax.tree.map(is_matrix, self._weights)
+            state = jax.eval_shape(make_optimizer(self._options.optimizer, matrices).init, shards)
         return (state, shards) if masters else state
 
     def _init_one(self, shard: jax.ShapeDtypeStruct, weight: Weight) -> Any:
-        init = make_optimizer(self._options.optimizer, {"w": weight}).init
+        init = make_optimizer(self._options.optimizer, {"w": is_matrix(weight)}).init
         return jax.eval_shape(jax.vmap(init) if shard.ndim > 2 else init, {"w": shard})
 
     def update(self, params: Params, opt_state: Any, gradients: Params) -> tuple[Params, Any]:
@@ -64,8 +64,7 @@ class Trainer:
                     jax.tree.map(lambda _, p, i=i: p[i], gradients, pairs) for i in range(2)
                 )
             else:
-                optimizer = make_optimizer(options.optimizer, self._weights)
-                shards, state = _update(optimizer, shards, gradients, state)
+                shards, state = self._apply(self._weights, shards, gradients, state)
             params = merged(params, jax.tree.map(self._from_shares, shards, self._weights, trained))
             params = self._with_narrow_copies(params, model.weights)
             if options.has_master_copy and options.offload_optimizer:
@@ -100,11 +99,10 @@ class Trainer:
         self, array: Array, gradient: Array, weight: Weight, state: Any
     ) -> tuple[Array, Any]:
         """Bring the state over the host link and send it back, one layer at a time."""
-        optimizer = make_optimizer(self._options.optimizer, {"w": weight})
 
         def update(array: Array, gradient: Array, state: Any) -> tuple[Array, Any]:
             state = jax.device_put(state, jax.memory.Space.Device)
-            updated, state = _update(optimizer, {"w": array}, {"w": gradient}, state)
+            updated, state = self._apply({"w": weight}, {"w": array}, {"w": gradient}, state)
             return updated["w"], jax.device_put(state, jax.memory.Space.Host)
 
         def layer(stack: Array, inputs: tuple[Any, ...]) -> tuple[Array, Any]:
@@ -116,9 +114,14 @@ class Trainer:
             return update(array, gradient, state)
         return lax.scan(layer, array, (jnp.arange(len(array)), gradient, state))
 
+    def _apply(self, weights: Weights, *arrays: Any) -> tuple[Params, Any]:
+        matrices = tuple(map(is_matrix, jax.tree.leaves(weights)))
+        return traced_once(_update, *arrays, name=self._options.optimizer, matrices=matrices)
+
 
 def _update(
-    optimizer: optax.GradientTransformation, params: Params, gradients: Params, state: Any
+    params: Params, gradients: Params, state: Any, name: str, matrices: tuple[bool, ...]
 ) -> tuple[Params, Any]:
+    optimizer = make_optimizer(name, jax.tree.structure(params).unflatten(matrices))
     updates, state = optimizer.update(gradients, state, params)
     return optax.apply_updates(params, updates), state

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from op_cost_tracer._graph.regions import with_role
 from op_cost_tracer._graph.work import KernelRole
+from op_cost_tracer._models.parallelism import Gather
 from op_cost_tracer._models.transformer import Transformer
 from op_cost_tracer._models.weights import Weight
 from op_cost_tracer._options.mesh import Role, axes_with
@@ -66,9 +67,7 @@ class Shares:
 
     def whole(self, share: Array, weight: Weight) -> Array:
         """The reverse of `own`."""
-        if not (sharing := self._axes(weight)):
+        if weight.fsdp is None:
             return share
-        assert weight.fsdp is not None
-        dim, size = share.ndim + weight.fsdp, self._parallelism.local_shape(weight)[weight.fsdp]
-        array = lax.all_gather(share, sharing, axis=dim, tiled=True)
-        return array if array.shape[dim] == size else lax.slice_in_dim(array, 0, size, axis=dim)
+        sharing, size = self._axes(weight), self._parallelism.local_shape(weight)[weight.fsdp]
+        return Gather(sharing, self._parallelism.size(sharing), weight.fsdp, size)(share)

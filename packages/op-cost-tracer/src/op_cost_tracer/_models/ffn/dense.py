@@ -50,5 +50,5 @@ class Dense:
         gate = params.linear("gate", x, groups) if self.gated else None
         y = params.linear("up", x, groups)
         with region("activation"):
-            y = kernels.activate(y, gate, self.activation)
+            y = kernels.activate(y, gate, kernels.ACTIVATIONS[self.activation])
         return params.linear("down", y, groups, reduce=reduce)

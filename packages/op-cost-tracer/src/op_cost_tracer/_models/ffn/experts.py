@@ -94,9 +94,7 @@ class Experts:
         with region("shared"):
             shared = self.shared.apply(params.child("shared"), x)
         if self.shared_gate:
-            shared = kernels.fused(
-                lambda y, gate: y * jax.nn.sigmoid(gate), shared, params.linear("shared_gate", x)
-            )
+            shared = kernels.activate(shared, params.linear("shared_gate", x), jax.nn.sigmoid)
         if not (self.beside_mlp or own_tokens):
             return parallelism.leave(y + shared)
         y, shared = summed(y), parallelism.leave(shared)

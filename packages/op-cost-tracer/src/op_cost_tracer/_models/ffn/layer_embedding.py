@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+import jax
 from jax import Array
 
 from op_cost_tracer._models import kernels
@@ -35,5 +36,5 @@ class LayerEmbedding:
             params.linear("context", step.embedded), **step.shared["layer_embedding_norm"]
         )
         y = params.table("table")[step.parallelism.own_tokens(step.tokens)] + context
-        y = kernels.activate(y, params.linear("gate", x), "gelu")
+        y = kernels.activate(y, params.linear("gate", x), jax.nn.gelu)
         return params.norm("post_norm", params.linear("out", y))

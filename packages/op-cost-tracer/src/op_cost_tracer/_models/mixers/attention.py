@@ -107,9 +107,7 @@ class Attention:
                 cache.keep(array[:, -self.mask.reach(array.shape[1]) :])
         if gate is not None:
             with region("gate"):
-                y = kernels.fused(
-                    lambda y, gate: y * jax.nn.sigmoid(gate), y, gate.reshape(y.shape)
-                )
+                y = kernels.activate(y, gate.reshape(y.shape), jax.nn.sigmoid)
         return params.linear("out", y)
 
     def _positioned(self, step: StepContext, params: Bound, name: str, x: Array) -> Array:

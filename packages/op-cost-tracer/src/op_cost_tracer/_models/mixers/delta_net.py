@@ -77,5 +77,5 @@ class DeltaNet:
         y = params.norm("out_norm", y).reshape(*x.shape[:2], -1)
         gate = params.linear("gate", x)
         with region("activation"):
-            y = kernels.activate(y, gate, "silu")
+            y = kernels.activate(y, gate, jax.nn.silu)
         return params.linear("out", y)

@@ -7,7 +7,6 @@ the state already holds for that key.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
@@ -70,8 +69,8 @@ def recur(
     shape = (len(q), *v.shape[2:4], k.shape[-1], v.shape[-1])
     with with_role(KernelRole.STATE, "core"), kernel("scan"):
         state = cache.read(1).reshape(shape) if cache.decoding else jnp.zeros(shape, jnp.float32)
-        run = kernels.saves_inputs(functools.partial(_in_chunks, min(chunk, q.shape[1])))
-        state, y = run(state, (q, k, v, log_decay, beta))
+        tokens = q, k, v, log_decay, beta
+        state, y = kernels.saves_inputs(_in_chunks, state, tokens, chunk=min(chunk, q.shape[1]))
         state = state.reshape(len(q), -1, *shape[-2:])
         if cache.decoding:
             cache.overwrite(1, state)
@@ -80,7 +79,7 @@ def recur(
     return checkpoint_name(y, "attention")
 
 
-def _in_chunks(chunk: int, state: Array, tokens: tuple[Any, ...]) -> tuple[Array, Array]:
+def _in_chunks(state: Array, tokens: tuple[Any, ...], chunk: int) -> tuple[Array, Array]:
     batch, length = tokens[0].shape[:2]
 
     def split(x: Array) -> Array:

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from op_cost_tracer._graph.regions import kernel
+from op_cost_tracer._jax.traced_once import traced_once
 from op_cost_tracer._models.mixers.softmax import Extras, Mask, flash_backward, masked_scores
 from op_cost_tracer._models.parallelism import Parallelism
 
@@ -35,6 +36,17 @@ def _block(q: Array, turn: Array | int, ring: Parallelism) -> Extras:
     )
 
 
+def _absorb(
+    out: Array, total: Array, q: Array, k: Array, v: Array, block: Extras, mask: Mask
+) -> tuple[Array, Array]:
+    """The result and the log of the softmax's sum, with one more block of keys."""
+    scores = masked_scores(q, k, 0, mask, block)
+    new = jnp.logaddexp(total, jax.nn.logsumexp(scores, axis=-1, keepdims=True))
+    part = jnp.einsum("bkgts,bskh->btkgh", jnp.exp(scores - new).astype(q.dtype), v)
+    kept = jnp.exp(total - new).transpose(0, 3, 1, 2, 4)
+    return (out * kept + part).astype(q.dtype), new
+
+
 def _forward(
     q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask, ring: Parallelism
 ) -> tuple[Array, Any]:
@@ -43,13 +55,8 @@ def _forward(
     def absorb(
         out: Array, total: Array, k: Array, v: Array, turn: Array | int
     ) -> tuple[Array, Array]:
-        """The result and the log of the softmax's sum, with one more block of keys."""
         with kernel("attention", mask.density(length * ring.cp)):
-            scores = masked_scores(q, k, 0, mask, _block(q, turn, ring))
-            new = jnp.logaddexp(total, jax.nn.logsumexp(scores, axis=-1, keepdims=True))
-            part = jnp.einsum("bkgts,bskh->btkgh", jnp.exp(scores - new).astype(q.dtype), v)
-            kept = jnp.exp(total - new).transpose(0, 3, 1, 2, 4)
-            return (out * kept + part).astype(q.dtype), new
+            return traced_once(_absorb, out, total, q, k, v, _block(q, turn, ring), mask=mask)
 
     def visit(state: tuple[Array, ...], turn: Array) -> tuple[tuple[Array, ...], None]:
         out, total, k, v = state

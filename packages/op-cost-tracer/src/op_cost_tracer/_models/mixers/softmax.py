@@ -20,6 +20,7 @@ from jax.ad_checkpoint import checkpoint_name
 from op_cost_tracer._graph.formulas import causal_density
 from op_cost_tracer._graph.regions import kernel, uncounted, with_role
 from op_cost_tracer._graph.work import KernelRole
+from op_cost_tracer._jax.traced_once import traced_once
 from op_cost_tracer._models.parts import StepContext
 
 
@@ -93,6 +94,10 @@ def plain_attention(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def flash(q: Array, k: Array, v: Array, extras: Extras, mask: Mask) -> tuple[Array, Array]:
+    return traced_once(_flash, q, k, v, extras, mask=mask)
+
+
+def _flash(q: Array, k: Array, v: Array, extras: Extras, mask: Mask) -> tuple[Array, Array]:
     scores = masked_scores(q, k, k.shape[1] - 1, mask, extras)
     total = _log_total(scores, extras.sinks)
     out = jnp.einsum("bkgts,bskh->btkgh", jnp.exp(scores - total).astype(q.dtype), v)
@@ -101,12 +106,16 @@ def flash(q: Array, k: Array, v: Array, extras: Extras, mask: Mask) -> tuple[Arr
 
 
 def _flash_forward(q: Array, k: Array, v: Array, extras: Extras, mask: Mask) -> tuple[Any, Any]:
-    out, total = (checkpoint_name(array, "attention") for array in flash(q, k, v, extras, mask))
+    out, total = (checkpoint_name(array, "attention") for array in flash.fun(q, k, v, extras, mask))
     return (out, total), (q, k, v, extras, out, total)
 
 
 def flash_backward(mask: Mask, saved: tuple[Any, ...], cts: tuple[Array, Array]) -> tuple[Any, ...]:
-    (q, k, v, extras, out, total), (ct, _) = saved, cts
+    return traced_once(_flash_gradients, saved, cts[0], mask=mask)
+
+
+def _flash_gradients(saved: tuple[Any, ...], ct: Array, mask: Mask) -> tuple[Any, ...]:
+    q, k, v, extras, out, total = saved
     out, ct = (array.reshape(*q.shape[:-1], -1) for array in (out, ct))
     with uncounted():
         weights = jnp.exp(masked_scores(q, k, k.shape[1] - 1, mask, extras) - total)
