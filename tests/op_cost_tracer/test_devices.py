@@ -81,6 +81,24 @@ def test_a_while_loop_that_counts_to_or_from_the_device(upwards, trips):
     assert traced(body, i=4).total.matmul_flops == trips * PRODUCT
 
 
+@pytest.mark.parametrize(
+    ("goes_on", "step", "trips"),
+    [
+        (lambda n, i: n <= 2 * i, lambda n: 2 * n, 0 + 2 + 3 + 3),
+        (lambda n, i: (n <= i) & (n < 3), lambda n: n + 1, 0 + 1 + 2 + 2),
+        (lambda n, i: n <= 5000 * i, lambda n: n + 1, 5000 * (0 + 1 + 2 + 3)),
+    ],
+)
+def test_any_loop_on_known_scalars_is_counted_for_each_device(goes_on, step, trips):
+    def body(x):
+        i = lax.axis_index("i")
+        return lax.while_loop(lambda c: goes_on(c[0], i), lambda c: (step(c[0]), c[1] @ x), (1, x))[
+            1
+        ]
+
+    assert traced(body, i=4).total.matmul_flops == trips * PRODUCT
+
+
 def test_a_causal_ring_that_passes_each_blocks_owner_along():
     def body(x):
         me = lax.axis_index("i")

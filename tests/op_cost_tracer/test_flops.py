@@ -72,6 +72,12 @@ def test_nested_loops_multiply():
         (5, lambda i: i < 5, lambda i: i + 1, 0),
         (np.int32(2), lambda i: (i < 9) & (i < 6), lambda i: i + 1, 4),
         (0, lambda i: i < 10**9, lambda i: i + 1, 10**9),
+        (0, lambda i: i < 2 * 10**9, lambda i: i + 1, 2 * 10**9),
+        (0, lambda i: i < 2048, lambda i: i + 1, 2048),
+        (0, lambda i: i < 2049, lambda i: i + 1, 2049),
+        (10**5, lambda i: i >= 0, lambda i: i - 7, 14_286),
+        (0.0, lambda t: t < 1000.0, lambda t: t + 0.25, 4000),
+        (np.uint8(250), lambda i: i != 4, lambda i: i + np.uint8(1), 10),
     ],
 )
 def test_counted_while_loops(start, test, step, trips):

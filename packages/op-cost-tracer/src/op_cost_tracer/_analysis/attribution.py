@@ -18,9 +18,9 @@ from op_cost_tracer._analysis.rows import Collective, KernelRow, OpRow, Routine,
 from op_cost_tracer._analysis.step import Step
 from op_cost_tracer._analysis.tasks import TaskList
 from op_cost_tracer._graph.cost import COUNTS, Cost
-from op_cost_tracer._graph.nodes import TOP, Block, Op, executed
+from op_cost_tracer._graph.nodes import TOP, Block, Op, RegionContext, executed
 from op_cost_tracer._graph.program import Program
-from op_cost_tracer._graph.work import Transfer
+from op_cost_tracer._graph.work import Kind, Transfer, Work
 
 # Positions in a list of counts, which is much cheaper to add to than a Cost.
 MATMUL, OTHER, READ, WRITTEN, UPDATED, COMM, LAUNCHES = range(len(COUNTS))
@@ -49,6 +49,7 @@ def analyse(program: Program) -> StepCosts:
         doubts.append(unknown_ops_doubt(program.unknown_ops))
     arguments = program.graph.inputs or [lifetime.value for lifetime in program.lifetimes or ()]
     at_peak = usage.at_peak(RoleFinder(arguments))
+    trains = any(row.phase == "backward" for row in rows.kernels)
     return StepCosts(
         name=program.name,
         params=program.params,
@@ -58,9 +59,7 @@ def analyse(program: Program) -> StepCosts:
         at_peak=at_peak,
         memory_by_role=bytes_by_role(at_peak),
         active_params=program.params,
-        trainable_params=program.params
-        if any(row.phase == "backward" for row in rows.kernels)
-        else 0,
+        trainable_params=program.params if trains else 0,
         collectives=rows.collectives,
         unknown_ops=list(program.unknown_ops),
         assumptions=assumptions,
@@ -123,7 +122,7 @@ class _RowCollector:
             here = _Nesting(outer.runs, outer.live_bytes + live, outer.useful)
             made = []
             if copied := usage.copied.get(kernel, 0):
-                made.append(self._copy(kernel.root, copied, here))
+                made += self._copy(kernel.root, copied, here)
             if isinstance(kernel.root, Block) and kernel.bodies:
                 made += self._block(kernel.root, usage.inner[kernel], here)
             else:
@@ -139,40 +138,18 @@ class _RowCollector:
                 inner = _Nesting(runs, outer.live_bytes, useful)
                 tasks = self.add(body, block, inner)
                 if size := _copied_to_stack(block, body.fused):
-                    tasks += (self._copy(block, size, inner),)
+                    tasks += tuple(self._copy(block, size, inner))
                 yield Task("loop", block.count, body=tasks)
 
     def _counts_of(self, op: Op, runs: Runs) -> list[int]:
         return self._counts[op.layer, op.name, op.line, op.phase, op.work.dtype, runs]
 
-    def _add_kernel(self, row: KernelRow) -> Task:
-        self.kernels.append(row)
-        return Task("kernel", len(self.kernels) - 1)
-
-    def _copy(self, node: Op | Block, size: int, here: _Nesting) -> Task:
-        runs = here.runs.times(node.region.repeat)
+    def _copy(self, node: Op | Block, size: int, here: _Nesting) -> list[Task]:
         dtype = max(node.outputs, key=lambda value: value.bytes).type.dtype
-        counts = self._counts[node.layer, "copy", node.line, node.phase, dtype, runs]
-        counts[READ] += size
-        counts[WRITTEN] += size
-        counts[LAUNCHES] += 1
-        return self._add_kernel(
-            KernelRow(
-                name="copy",
-                layer=node.layer or TOP,
-                phase=node.phase,
-                dtype=dtype,
-                runs=runs.busiest,
-                matmul_flops=0,
-                other_flops=0,
-                bytes_moved=2 * size,
-                dims=(),
-                kernel_class="elementwise",
-                live_bytes=here.live_bytes,
-                precision=dtype,
-                path_runs=runs.path,
-            )
-        )
+        work = Work(Kind.KERNEL, dtype, traffic=Cost(bytes_read=size, bytes_written=size))
+        region = RegionContext(repeat=node.region.repeat)
+        copy = Op("copy", work, [], [], node.layer, node.phase, node.line, region)
+        return self._kernel(Kernel(copy, 0, fusion_barrier=True, nodes=[copy]), here)
 
     def _kernel(self, kernel: Kernel, here: _Nesting) -> list[Task]:
         repeat = kernel.root.region.repeat
@@ -198,11 +175,8 @@ class _RowCollector:
                 if work.matmul_flops and op.phase != "recompute":
                     useful = count * work.matmul_flops * work.unmasked * region.density * op.shards
                     useful_by_op.append((useful * here.useful * here.runs.total / self.devices, op))
-        matmul_flops, largest = 0.0, 0
-        for flops, op in matmuls:
-            matmul_flops += flops
-            if op.work.matmul_flops > largest:
-                main_op, largest = op, op.work.matmul_flops
+        if matmuls:
+            main_op = max((op for _, op in matmuls), key=lambda op: op.work.matmul_flops)
         if main_op is None:
             return []
         work = main_op.work
@@ -220,7 +194,7 @@ class _RowCollector:
             phase=main_op.phase,
             dtype=work.dtype,
             runs=runs.busiest,
-            matmul_flops=round(matmul_flops),
+            matmul_flops=round(sum(flops for flops, _ in matmuls)),
             other_flops=round(other),
             bytes_moved=moved,
             dims=_mean_dims(matmuls) if len(matmuls) > 1 else work.dims or (),
@@ -230,9 +204,9 @@ class _RowCollector:
             path_runs=runs.path,
             role=main_op.region.role,
         )
-        if len(matmuls) > 1:
-            return list(map(self._add_kernel, _split_by_precision(row, main_op, matmuls)))
-        return [self._add_kernel(row)]
+        first = len(self.kernels)
+        self.kernels += _split_by_precision(row, main_op, matmuls) if len(matmuls) > 1 else [row]
+        return [Task("kernel", number) for number in range(first, len(self.kernels))]
 
     def _traffic(self, kernel: Kernel, main_op: Op, runs: Runs) -> int:
         work, counts = main_op.work, self._counts_of(main_op, runs)

@@ -8,6 +8,7 @@ all wait for the one that had most to do.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -89,7 +90,7 @@ class _SegmentWalk:
 
     def __init__(self) -> None:
         self.segments: list[list[_Body]] = [[]]
-        self._holds_collective: dict[Graph, bool] = {}
+        self._waits = functools.cache(self._holds_collective)
 
     def visit(
         self, graph: Graph, runs: Table | None, waits_in: tuple[Dim, ...], free: tuple[Dim, ...]
@@ -114,13 +115,11 @@ class _SegmentWalk:
                 self.visit(body, inner, (*waits_in, *trip), ())
                 self.segments.append([])
 
-    def _waits(self, graph: Graph) -> bool:
-        if graph not in self._holds_collective:
-            self._holds_collective[graph] = any(
-                node.work.transfer if isinstance(node, Op) else any(map(self._waits, node.bodies))
-                for node in graph.nodes
-            )
-        return self._holds_collective[graph]
+    def _holds_collective(self, graph: Graph) -> bool:
+        return any(
+            node.work.transfer if isinstance(node, Op) else any(map(self._waits, node.bodies))
+            for node in graph.nodes
+        )
 
 
 _ONCE = Table((), np.ones(()))

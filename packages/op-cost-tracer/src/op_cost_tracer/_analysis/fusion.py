@@ -7,7 +7,7 @@ either joins the kernels that use its result, or stores that result and starts a
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from op_cost_tracer._graph.nodes import Block, Graph, Op, Value
 from op_cost_tracer._graph.program import Lifetime
@@ -25,29 +25,19 @@ _VIEW, _SLICE, _CHEAP, _COSTLY = Kind.VIEW, Kind.SLICE, Kind.CHEAP, Kind.COSTLY
 _REDUCE, _KERNEL, _COLLECTIVE = Kind.REDUCE, Kind.KERNEL, Kind.COLLECTIVE
 
 
+@dataclass(slots=True, eq=False)
 class Kernel:
     """Ops that run as one launch. `root` is the op that the others were fused into."""
 
-    __slots__ = (
-        "bodies",
-        "fusion_barrier",
-        "in_place",
-        "nodes",
-        "position",
-        "reads",
-        "root",
-        "writes",
-    )
-
-    def __init__(self, root: Op | Block, position: int, *, fusion_barrier: bool) -> None:
-        self.root = root
-        self.position = position
-        self.fusion_barrier = fusion_barrier  # if so, no producer can be fused into it
-        self.nodes: list[Op | Block] = [root]  # the ops whose FLOPs it is charged with
-        self.reads: dict[Value, int] = {}  # bytes, by buffer
-        self.writes: list[Value] = []
-        self.in_place: list[tuple[Value, Value]] = []  # (result, the buffer that it overwrites)
-        self.bodies: list[FusedGraph] = []
+    root: Op | Block
+    position: int
+    fusion_barrier: bool  # if so, no producer can be fused into it
+    nodes: list[Op | Block]  # the ops whose FLOPs it is charged with
+    reads: dict[Value, int] = field(default_factory=dict)  # bytes, by buffer
+    writes: list[Value] = field(default_factory=list)
+    # Each result that is written in place, with the buffer that it overwrites.
+    in_place: list[tuple[Value, Value]] = field(default_factory=list)
+    bodies: list[FusedGraph] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -82,7 +72,7 @@ def launch_each(graph: Graph, lifetimes: list[Lifetime]) -> FusedGraph:
         if region and region == running:
             kernels[-1].nodes.insert(0, op)
         else:
-            kernels.append(Kernel(op, position, fusion_barrier=True))
+            kernels.append(Kernel(op, position, fusion_barrier=True, nodes=[op]))
         running = region
     fused = [kernel for kernel in kernels if kernel.root.region.fused]
     lifetime_of = {lifetime.value: lifetime for lifetime in lifetimes} if fused else {}
@@ -110,7 +100,7 @@ class _Fuser:
         self.regions: dict[object, Kernel] = {}
         # A pretend consumer. A value that it uses needs a buffer of its own, because the value is
         # returned or is updated in place.
-        self.keep = Kernel(None, sys.maxsize, fusion_barrier=True)  # type: ignore[arg-type]
+        self.keep = Kernel(None, sys.maxsize, fusion_barrier=True, nodes=[])  # type: ignore[arg-type]
 
     def run(self) -> FusedGraph:
         for value in self.graph.outputs:
@@ -149,7 +139,10 @@ class _Fuser:
             self._propagate_uses(node, uses)
         else:
             fusion_barrier = kind is _KERNEL or kind is _COLLECTIVE
-            self._make_root(node, self._start(node, position, fusion_barrier=fusion_barrier))
+            kernel = self._start(node, position, fusion_barrier=fusion_barrier)
+            for value in node.outputs:
+                self._store(value, kernel)
+            self._use_operands(node, kernel, node.outputs[0].size if node.outputs else 0)
 
     def _joins_region(self, op: Op) -> bool:
         """Whether an op of a fused region is a part of its kernel, and no launch of its own."""
@@ -192,19 +185,9 @@ class _Fuser:
         return True
 
     def _start(self, root: Op | Block, position: int, *, fusion_barrier: bool) -> Kernel:
-        kernel = Kernel(root, position, fusion_barrier=fusion_barrier)
+        kernel = Kernel(root, position, fusion_barrier, [root])
         self.kernels.append(kernel)
         return kernel
-
-    def _make_root(self, op: Op, kernel: Kernel) -> None:
-        """Let `kernel` store the results of `op`."""
-        for value in op.outputs:
-            self._store(value, kernel)
-        if op.work.kind in (_SLICE, _CHEAP, _COSTLY):
-            self._propagate_uses(op, {kernel: op.outputs[0].size})
-        else:
-            self._read_all(op, kernel)
-        self._overwrite_operands(op, kernel)
 
     def _block(self, block: Block, position: int) -> None:
         kernel = self._start(block, position, fusion_barrier=True)
@@ -239,30 +222,27 @@ class _Fuser:
                 self._store(value, kernel)
             else:
                 self.uses.pop(value, None)
-        if isinstance(node, Op) and node.work.kind in (_SLICE, _CHEAP, _COSTLY):
-            if node.name == "broadcast_in_dim":  # a part of it needs only that part of its input
-                needed = -(-needed * node.inputs[0].size // max(node.outputs[0].size, 1))
+        if node.name == "broadcast_in_dim":  # a part of it needs only that part of its input
+            needed = -(-needed * node.inputs[0].size // max(node.outputs[0].size, 1))
+        self._use_operands(node, kernel, needed)
+
+    def _use_operands(self, node: Op | Block, kernel: Kernel, needed: int) -> None:
+        """Let `kernel` read and overwrite what a node does to make `needed` of its elements."""
+        work = node.work if isinstance(node, Op) else None
+        if work and work.kind in (_SLICE, _CHEAP, _COSTLY):
             self._propagate_uses(node, {kernel: needed})
         else:
-            self._read_all(node, kernel)
-        if isinstance(node, Op):
-            self._overwrite_operands(node, kernel)
-
-    def _overwrite_operands(self, op: Op, kernel: Kernel) -> None:
-        for new, old in op.work.in_place:
-            self._overwrite(kernel, op.outputs[new], op.inputs[old])
+            for index, value in enumerate(node.inputs):
+                self._need(value, kernel, work.reads[index] if work and work.reads else value.size)
+        for new, old in work.in_place if work else ():
+            self._overwrite(kernel, node.outputs[new], node.inputs[old])
 
     def _overwrite(self, kernel: Kernel, new: Value, old: Value) -> None:
         kernel.in_place.append((new, old))
         self._need(old, kernel, 0)
         self._need(old, self.keep, 0)
 
-    def _read_all(self, node: Op | Block, kernel: Kernel) -> None:
-        reads = node.work.reads if isinstance(node, Op) else None
-        for index, value in enumerate(node.inputs):
-            self._need(value, kernel, value.size if reads is None else reads[index])
-
-    def _propagate_uses(self, op: Op, uses: Uses) -> None:
+    def _propagate_uses(self, op: Op | Block, uses: Uses) -> None:
         """Record that the kernels which compute an elementwise op need as much of each input."""
         for value in op.inputs:
             size = value.size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import accumulate
@@ -274,16 +275,7 @@ class EagerMemoryUsage(MemoryUsage):
                 first, last = steps[lifetime.first], steps[lifetime.last]
                 in_region = first == last < self._end and fused.kernels[first].root.region.fused
                 if not in_region or lifetime.value in written:
-                    self._lifetimes.append(
-                        Lifetime(
-                            lifetime.value,
-                            lifetime.producer,
-                            first,
-                            last,
-                            lifetime.bytes,
-                            lifetime.returned,
-                        )
-                    )
+                    self._lifetimes.append(dataclasses.replace(lifetime, first=first, last=last))
         self._unwritten = self._gaps = [0] * (self._end + 1)
         self.live = self._totals = self._timeline(self._lifetimes)
         self.peak = max(self.live)
@@ -306,10 +298,5 @@ def _body_usage(block: Block, body: FusedGraph, tuned: bool) -> MemoryUsage:
     split = block.consts + block.carries
     results = outputs[: block.carries] if block.loop else outputs
     counted_outside = {*inputs, *results, *map(body.buffer, results)}
-    return MemoryUsage(
-        body,
-        set(inputs[block.consts : split]),
-        counted_outside,
-        inputs[split:],
-        tuned=tuned,
-    )
+    carries = set(inputs[block.consts : split])
+    return MemoryUsage(body, carries, counted_outside, inputs[split:], tuned=tuned)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from op_cost_tracer._analysis.rows import Collective, KernelRow, Routine, Task
 from op_cost_tracer._graph.work import KernelRole
+from op_cost_tracer._util.dtypes import dtype_bits
 
 
 def rows_of(source: Routine, task: Task) -> Iterator[KernelRow | Collective]:
@@ -85,11 +86,10 @@ def accumulate_in_matmuls(source: Routine) -> Routine:
             if len(parts) != 1 or parts[0].kind != "kernel" or not has_matmul(source, parts[0]):
                 continue
             if row.other_flops and not row.matmul_flops:
-                # Each element of the product took two bytes to write, and two to read again.
-                product, extra = (
-                    kernels[parts[0].number],
-                    max(0, row.bytes_moved - 4 * row.other_flops),
-                )
+                # The product was written and read again, in 16 bits if its operands are narrower.
+                product = kernels[parts[0].number]
+                saved = 2 * row.other_flops * max(16, dtype_bits(product.dtype)) // 8
+                extra = max(0, row.bytes_moved - saved)
                 kernels[parts[0].number] = product._replace(bytes_moved=product.bytes_moved + extra)
                 kernels[task.number] = row._replace(bytes_moved=0, other_flops=0)
 

@@ -21,9 +21,8 @@ class Piece(NamedTuple):
 
     forward: Routine
     backward: Routine = Routine()
-    weight_gradient: Routine = (
-        Routine()
-    )  # what a zero-bubble schedule takes out of `backward`, and puts off
+    # What a zero-bubble schedule takes out of `backward`, and puts off.
+    weight_gradient: Routine = Routine()
     update: Routine = Routine()
 
 

@@ -70,14 +70,9 @@ def grouped(work: Work, groups: int) -> tuple[Work, int]:
     """
     assert work.dims is not None
     m, n, k = work.dims
-    used = groups_hit(groups, m)
-    return dataclasses.replace(
-        work, dims=(-(-m // used), n, k), kernel_class="grouped_matmul"
-    ), used
-
-
-def groups_hit(groups: int, rows: float) -> int:
-    return max(1, round(groups * (1 - (1 - 1 / groups) ** rows)))
+    used = max(1, round(groups * (1 - (1 - 1 / groups) ** m)))
+    shaped = dataclasses.replace(work, dims=(-(-m // used), n, k), kernel_class="grouped_matmul")
+    return shaped, used
 
 
 def power_flops(power: int) -> int:

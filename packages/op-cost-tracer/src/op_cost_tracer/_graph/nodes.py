@@ -13,18 +13,16 @@ from op_cost_tracer._graph.work import KernelRole, Work
 TOP = "(top)"  # the layer of ops that belong to none
 
 
+@dataclass(slots=True, eq=False)
 class Value:
     """An array in the graph. `size` counts its elements, and `bytes` its device memory."""
 
-    __slots__ = ("bytes", "name", "on_host", "role", "size", "type")
-
-    def __init__(self, type: TensorInfo, size: int, bytes: int, name: str = "") -> None:
-        self.type = type
-        self.size = size
-        self.bytes = bytes
-        self.name = name  # only arguments and constants have one
-        self.on_host = False  # if so, `bytes` is 0
-        self.role = ""  # what it is for, if the front end knows: see `_analysis/roles.py`
+    type: TensorInfo
+    size: int
+    bytes: int
+    name: str = ""  # only arguments and constants have one
+    on_host: bool = False  # if so, `bytes` is 0
+    role: str = ""  # what it is for, if the front end knows: see `_analysis/roles.py`
 
 
 class RegionContext(NamedTuple):
@@ -124,3 +122,11 @@ def executed(nodes: list[Op | Block], count: int = 1) -> Iterator[tuple[Op, int]
             yield node, count
         else:
             yield from executed(node.costliest().nodes, count * node.count)
+
+
+def every_node(graph: Graph) -> Iterator[Op | Block]:
+    """The nodes of a graph and of all the bodies in it."""
+    for node in graph.nodes:
+        yield node
+        for body in node.bodies if isinstance(node, Block) else ():
+            yield from every_node(body)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 
+from op_cost_tracer._graph.nodes import RegionContext
 from op_cost_tracer._graph.work import KERNEL_CLASSES, KernelRole
 from op_cost_tracer._util.checks import check_choice, check_count
 
@@ -26,10 +27,10 @@ class Region(NamedTuple):
     """
 
     entry: int
-    fused: bool
-    repeat: int
-    density: float
-    counted: bool
+    fused: bool = False
+    repeat: int = 1
+    density: float = 1.0
+    counted: bool = True
     kernel_class: str = ""
     role: str = ""  # the value of a KernelRole
 
@@ -40,6 +41,17 @@ class Region(NamedTuple):
     def decode(cls, scope: str) -> Region:
         entry, fused, repeat, density, counted, *names = scope.removeprefix(MARKER).split(";")
         return cls(int(entry), fused == "1", int(repeat), float(density), counted == "1", *names)
+
+    def within(self, outer: RegionContext, call: object) -> RegionContext:
+        """Its options and those around it. Each `call` of a fused region is its own kernel."""
+        return RegionContext(
+            outer.fused or ((call, self.entry) if self.fused else None),
+            outer.repeat * self.repeat,
+            outer.density * self.density,
+            outer.counted and self.counted,
+            outer.kernel_class or self.kernel_class,
+            KernelRole(self.role) if self.role else outer.role,
+        )
 
 
 # The torch front end has no name stack to read, so it sets this to hear of each region entered.
@@ -106,21 +118,23 @@ def region(
 @contextlib.contextmanager
 def with_role(role: KernelRole, name: str = "") -> Iterator[None]:
     """Mark a block's kernels with their role. With a `name`, it is a region too."""
-    marker = Region(next(_entries), False, 1, 1.0, True, "", role.value).encode()
+    marker = Region(next(_entries), role=role.value).encode()
     with region(name) if name else contextlib.nullcontext(), jax.named_scope(marker):
         yield
 
 
 def kernel(kind: str = "", density: float = 1.0) -> contextlib.AbstractContextManager[None]:
     """A fused region with no name of its own."""
-    return jax.named_scope(Region(next(_entries), True, 1, density, True, kind).encode())
+    return jax.named_scope(
+        Region(next(_entries), True, density=density, kernel_class=kind).encode()
+    )
 
 
 def uncounted() -> contextlib.AbstractContextManager[None]:
     """Mark work that a kernel recomputes internally. It takes time, but adds to no FLOP count."""
-    return jax.named_scope(Region(next(_entries), False, 1, 1.0, False).encode())
+    return jax.named_scope(Region(next(_entries), counted=False).encode())
 
 
 def on_load() -> contextlib.AbstractContextManager[None]:
     """Mark work that a kernel hides in loading an operand. It takes no time and is not counted."""
-    return jax.named_scope(Region(next(_entries), False, 1, 0.0, False).encode())
+    return jax.named_scope(Region(next(_entries), density=0.0, counted=False).encode())

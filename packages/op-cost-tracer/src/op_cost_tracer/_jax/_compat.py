@@ -178,7 +178,7 @@ def _simulated_client(devices: int) -> Any:
 def partition(lowered: jax.stages.Lowered, devices: int) -> tuple[str, str]:
     """The HLO just before and just after XLA's partitioner.
 
-    The final program would not do: the CPU compiler dequantises 16-bit collectives to 32 bits.
+    The final program would not do: the CPU compiler widens 16-bit collectives to 32 bits.
     """
     client = _simulated_client(devices)
     with tempfile.TemporaryDirectory() as folder:

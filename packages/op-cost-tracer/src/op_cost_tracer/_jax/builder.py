@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -32,11 +33,6 @@ class Sharder(Protocol):
     def place(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]: ...
     def jit(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]: ...
     def shard_map(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]: ...
-    def enter_body(
-        self, outer: Sequence[Value], inner: Sequence[Value], consts: int, whole: int
-    ) -> None: ...
-    def enter_branch(self, choice: Value, inner: Sequence[Value]) -> None: ...
-    def leave_body(self, inner: Sequence[Value], outer: Sequence[Value]) -> None: ...
 
 
 Handler = Callable[["GraphBuilder", JaxprEqn, list[Value]], list[Value]]
@@ -44,23 +40,8 @@ Handler = Callable[["GraphBuilder", JaxprEqn, list[Value]], list[Value]]
 KernelRule = Callable[["GraphBuilder", JaxprEqn, list[Value], OpInfo], Work | None]
 KERNELS = ("pallas_call", "core_map", "mpmd_map")
 
-# These make no op, or one that depends on more than their own equation.
-_SPECIAL = IDENTITIES | {"rev", "conv_general_dilated"}
-
 # JAX's own jitted functions, which never call back into the user's code as its solvers do.
 _JAX_FUNCTIONS = re.compile(r"jax[/\\]_src[/\\](numpy|nn|random|scipy(?![/\\](sparse|optimize)))")
-
-
-class _Costed(NamedTuple):
-    """All that is needed to emit an ordinary equation again, off the mesh."""
-
-    name: str
-    work: Work
-    type: TensorInfo  # of its one result
-    size: int
-    bytes: int
-    line: str
-    followed: bool  # whether `StaticValues` is told of the result
 
 
 class GraphBuilder:
@@ -93,31 +74,23 @@ class GraphBuilder:
         self.assumptions: dict[str, None] = {}
         self.known: dict[Value, Scalar] = {}  # scalars whose values are known while tracing
         self.static = StaticValues(self.known)
+        self.varies: dict[Value, frozenset[Any]] = {}  # manual mesh axes along which values differ
         self.undecided: list[Block] = []  # the conditionals whose branch is not known so far
         # Stages and idle ticks, by a loop's line, its trips and the shape of any stage buffer.
         self.pipelines: dict[tuple[str, int, tuple[int, ...] | None], tuple[int, int]] = {}
         self.generated: dict[Value, Op] = {}  # what a fused region computes from constants alone
         self._handlers = handlers
-        self._outermost: Jaxpr | None = None  # whose equations are met only once
         self._reversed: set[Value] = set()
         self._constants: dict[Any, tuple[Any, Value]] = {}
-        self._types: dict[Any, TensorInfo] = {}
-        self._sizes: dict[TensorInfo, tuple[int, int]] = {}
         self._works: dict[Any, Work] = {}
-        # JAX traces a jitted or checkpointed block once, so one equation may be met many times.
-        self._costed: dict[JaxprEqn, _Costed] = {}
-
-    def type_of(self, aval: Aval) -> TensorInfo:
-        type = self._types.get(aval)
-        if type is None:
-            type = self._types[aval] = _type_of(aval)
-        return type
+        self.type_of = functools.cache(_type_of)
+        self._sizes = functools.cache(lambda type: (type, type.size, type.bytes))
 
     def value(self, type: TensorInfo, name: str = "") -> Value:
-        sizes = self._sizes.get(type)
-        if sizes is None:
-            sizes = self._sizes[type] = type.size, type.bytes
-        return Value(type, sizes[0], sizes[1], name)
+        return Value(*self._sizes(type), name)
+
+    def varying_axes(self, values: Iterable[Value]) -> frozenset[Any]:
+        return frozenset().union(*(self.varies.get(value, ()) for value in values))
 
     def assume(self, text: str) -> None:
         self.assumptions[text] = None
@@ -125,8 +98,6 @@ class GraphBuilder:
     def inline(self, closed: Jaxpr | ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
         """Emit the equations of a jaxpr into the current graph, and return its results."""
         jaxpr, consts = open_jaxpr(closed)
-        if self._outermost is None:
-            self._outermost = jaxpr
         env = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, const in zip(jaxpr.constvars, consts, strict=True):
             env[var] = self._constant(const, var.aval)
@@ -146,12 +117,8 @@ class GraphBuilder:
                 name_stack = source.name_stack
                 self.scope = frame.enter(name_stack, reader)
             operands = read(eqn.invars)
-            costed = self._costed.get(eqn) if self.placement is None else None
             if not self.in_library:
-                self.line = (costed.line if costed else reader.line(source.traceback)) or outer_line
-            if costed:
-                env[eqn.outvars[0]] = self._emit_costed(eqn, costed, operands)
-                continue
+                self.line = reader.line(source.traceback) or outer_line
             outputs = self._equation(eqn, operands)
             if runs_on_host(eqn):
                 self.rules.doubt(
@@ -199,52 +166,30 @@ class GraphBuilder:
         return value
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        name = name_of(eqn)
-        if name not in self.rules.user_rules and eqn.primitive.name not in KERNELS:
-            if handler := self._handlers.get(eqn.primitive.name):
+        name = eqn.primitive.name
+        if name not in KERNELS and name not in self.rules.user_rules:
+            if handler := self._handlers.get(name):
                 return handler(self, eqn, inputs)
             if name not in RULES and name not in IDENTITIES:
                 # An unknown primitive that only calls a jaxpr costs what that jaxpr costs.
                 bodies = list(jaxprs_in_params(eqn.params))
                 if len(bodies) == 1 and _same_signature(bodies[0], eqn):
                     return self.call(bodies[0], inputs)
-            elif len(eqn.outvars) == 1:
+            elif len(eqn.outvars) == 1 and inputs and inputs[-1] in self.known:
                 type = self.type_of(eqn.outvars[0].aval)
-                if type.shape and self.placement is None and name not in _SPECIAL:
-                    return [self._ordinary(eqn, inputs, type)]
-                if not type.shape and inputs and inputs[-1] in self.known:
-                    number = evaluate(eqn, [self.known.get(value) for value in inputs])
-                    if number is not None:
-                        return [self._scalar(type, number)]
+                numbers = [self.known.get(value) for value in inputs]
+                if not type.shape and (result := evaluate(eqn, numbers)) is not None:
+                    return [self._scalar(type, scalar_of(result))]
         if self.placement is not None:
             return self.placement.place(eqn, inputs)
         return self.op(eqn, inputs, [self.type_of(var.aval) for var in eqn.outvars])
 
-    def _ordinary(self, eqn: JaxprEqn, inputs: list[Value], type: TensorInfo) -> Value:
-        """Emit an equation that makes one array, and remember its cost if it lies in a call."""
-        name, work = name_of(eqn), self.work(eqn, inputs, tuple([x.type for x in inputs]), (type,))
-        result = self.value(type)
-        self._append(name, work, inputs, [result])
-        if self.jaxpr is not self._outermost:
-            line = self.reader.line(eqn.source_info.traceback)
-            self._costed[eqn] = _Costed(
-                name, work, type, result.size, result.bytes, line, is_followed(result)
-            )
-        return result
-
-    def _emit_costed(self, eqn: JaxprEqn, costed: _Costed, inputs: list[Value]) -> Value:
-        name, work, type, size, size_in_bytes, _, followed = costed
-        result = Value(type, size, size_in_bytes)
-        self._append(name, work, inputs, [result])
-        if followed:
-            self.static.define_result(eqn, inputs, result)
-        return result
-
     def op(self, eqn: JaxprEqn, inputs: list[Value], types: list[TensorInfo]) -> list[Value]:
         """Emit an equation, with the types that its arrays have on one device."""
         name = name_of(eqn)
+        operands = tuple([value.type for value in inputs])
         if eqn.primitive.name in KERNELS and name not in self.rules.user_rules:
-            info = OpInfo(name, tuple(value.type for value in inputs), tuple(types), eqn.params)
+            info = OpInfo(name, operands, tuple(types), eqn.params)
             work = self._kernel_work(self, eqn, inputs, info)
             return self.emit(name, work or self.rules.unknown_work(info, self.line), inputs, types)
         if name in IDENTITIES and name not in self.rules.user_rules:
@@ -252,8 +197,8 @@ class GraphBuilder:
                 return inputs
             moves = zip(inputs, eqn.outvars, eqn.params["devices"], strict=True)
             return [self.move(x, goes_to_host(var.aval, target)) for x, var, target in moves]
-        work = self.work(eqn, inputs, tuple([value.type for value in inputs]), tuple(types))
-        if work.kind is Kind.SLICE or work.kind is Kind.VIEW:
+        work = self.work(eqn, inputs, operands, tuple(types))
+        if len(types) > 1 and work.kind is Kind.SLICE:  # each part of a split is a view by itself
             return [self.emit(name, work, inputs, [type])[0] for type in types]
         outputs = self.emit(name, work, inputs, types)
         if name == "rev":
@@ -308,10 +253,6 @@ class GraphBuilder:
         self, name: str, work: Work, inputs: list[Value], types: Sequence[TensorInfo]
     ) -> list[Value]:
         outputs = list(map(self.value, types))
-        self._append(name, work, inputs, outputs)
-        return outputs
-
-    def _append(self, name: str, work: Work, inputs: list[Value], outputs: list[Value]) -> None:
         scope = self.scope
         op = Op(name, work, inputs, outputs, scope.layer, scope.phase, self.line, scope.context)
         self.graph.nodes.append(op)
@@ -325,6 +266,7 @@ class GraphBuilder:
                 )
         if scope.context.fused and all(x in self.known or x in self.generated for x in inputs):
             self.generated.update(dict.fromkeys(outputs, op))
+        return outputs
 
 
 def name_of(eqn: JaxprEqn) -> str:

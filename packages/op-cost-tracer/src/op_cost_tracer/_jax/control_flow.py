@@ -21,11 +21,11 @@ from op_cost_tracer._jax.loops import (
     define_slice,
     define_stack,
     follow_carries,
-    varying_trips,
+    known_trips,
 )
 from op_cost_tracer._jax.pipelines import allow_for_bubble
-from op_cost_tracer._jax.scalars import count_trips
-from op_cost_tracer._jax.static_values import StaticValues, select
+from op_cost_tracer._jax.scalars import select
+from op_cost_tracer._jax.static_values import StaticValues
 
 # The parameter that holds the body, for each primitive that is just a call.
 CALLS = {
@@ -72,20 +72,20 @@ def build_body(
     consts: int = 0,
 ) -> Graph:
     """Build a body with `fill`. Its first `whole` inputs match `outer`, and the rest are slices."""
-    graph = Graph()
+    graph, anywhere = Graph(), builder.varying_axes(outer)
     for index, value in enumerate(outer):
         if index < whole:
-            inner = Value(value.type, value.size, value.bytes)
-            inner.on_host = value.on_host
+            inner = Value(value.type, value.size, value.bytes, on_host=value.on_host)
         else:
             inner = _value_like(builder, value, value.type.shape[1:])
         if index < consts and value in builder.known:
             builder.known[inner] = builder.known[value]
         elif index < consts:
             builder.static.define(inner, functools.partial(builder.static.get, value))
+        # After one trip, a carry may differ between devices wherever any input does.
+        carried = consts <= index < whole
+        builder.varies[inner] = anywhere if carried else builder.varying_axes([value])
         graph.inputs.append(inner)
-    if builder.placement is not None:
-        builder.placement.enter_body(outer, graph.inputs, consts, whole)
     parent, builder.graph = builder.graph, graph
     graph.outputs = fill(graph.inputs)
     builder.graph = parent
@@ -114,8 +114,8 @@ def _block(
         _value_like(builder, value, (count,) * (loop and index >= carries) + value.type.shape)
         for index, value in enumerate(results)
     ]
-    if builder.placement is not None:
-        builder.placement.leave_body(results, outputs)
+    for result, output in zip(results, outputs, strict=True):
+        builder.varies[output] = builder.varying_axes([result])
     scope = builder.scope
     where = scope.layer, scope.phase, builder.line, scope.context
     block = Block(name, bodies, inputs, outputs, count, consts, carries, loop, *where)
@@ -165,13 +165,10 @@ def _while(builder: GraphBuilder, eqn: JaxprEqn, inputs: list[Value]) -> list[Va
     params = eqn.params
     tested = params["cond_nconsts"]
     consts = tested + params["body_nconsts"]
-    trips = count_trips(params, [builder.known.get(value) for value in inputs])
     builder.while_lines[builder.line] = None
-    varying = varying_trips(builder.static, eqn, inputs) if trips is None else None
-    if varying is not None:
-        trips = int(varying.values.max())
-    elif trips is None:
-        trips = _stated_trips(builder)
+    known = known_trips(builder.static, eqn, inputs)
+    trips = _stated_trips(builder) if known is None else int(known.values.max())
+    varying = known if known is not None and known.dims else None
     counted = Dim(trips)
 
     test = params["cond_jaxpr"]
@@ -241,8 +238,9 @@ def variables_read(jaxpr: Jaxpr) -> set[Any]:
 def _cond(builder: GraphBuilder, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
     def branch(jaxpr: Jaxpr) -> Graph:
         def fill(values: list[Value]) -> list[Value]:
-            if builder.placement is not None:
-                builder.placement.enter_branch(inputs[0], values)
+            # Devices that choose their own branch do their own work, even on the same arrays.
+            for value in values:
+                builder.varies[value] = builder.varying_axes([inputs[0], value])
             return builder.call(jaxpr, values[1:])
 
         return build_body(builder, inputs, len(inputs), fill, len(inputs))

@@ -12,8 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from op_cost_tracer._graph.nodes import Block, Value
 from op_cost_tracer._graph.tables import MAX_TABLE_SIZE, Dim, Table, combine, dims_of, positions
-from op_cost_tracer._jax._compat import open_jaxpr
-from op_cost_tracer._jax.scalars import scalar_of
+from op_cost_tracer._jax.scalars import count_trips, scalar_of
 from op_cost_tracer._jax.static_values import INTEGERS, SMALL, StaticValues, split_axis
 from op_cost_tracer._util.checks import check_count
 
@@ -120,43 +119,15 @@ def _by_trip(tables: list[Table], trip: Dim) -> Table:
     return Table((trip, *dims), np.stack(np.broadcast_arrays(*(t.along(dims) for t in tables))))
 
 
-def varying_trips(static: StaticValues, eqn: JaxprEqn, inputs: list[Value]) -> Table | None:
-    """The trips of a counted loop whose bounds follow from `axis_index` or a loop counter."""
-    tested, fixed = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    (test, _), (body, _) = (open_jaxpr(eqn.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
-    # Comparing a Python int with an array first casts it.
-    casts = {
-        id(eqn.outvars[0]): eqn.invars[0]
-        for eqn in test.eqns
-        if eqn.primitive.name in ("convert_element_type", "pvary")
-    }
-    if len(test.eqns) != len(casts) + 1:
+def known_trips(static: StaticValues, eqn: JaxprEqn, inputs: list[Value]) -> Table | None:
+    """The trips of a while loop, which may vary with `axis_index` or another loop's counter."""
+    tables = [None if value.type.shape else static.get(value) for value in inputs]
+    dims = dims_of(filter(None, tables))
+    trips = count_trips(eqn.params, [table and table.along(dims) for table in tables])
+    if trips is None:
         return None
-    if (name := test.eqns[-1].primitive.name) not in ("lt", "le", "gt", "ge"):
-        return None
-    outer = dict(zip(map(id, test.invars), inputs[:tested] + inputs[tested + fixed :], strict=True))
-    carry = {id(var): index for index, var in enumerate(test.invars[tested:])}
-    counter, limit = test.eqns[-1].invars
-    while id(counter) in casts or id(limit) in casts:
-        counter, limit = (casts.get(id(var), var) for var in (counter, limit))
-    step = counter_steps(body, fixed, len(carry)).get(fixed + carry.get(id(counter), -fixed - 1), 0)
-    index, sign = carry.get(id(limit)), 1 if name in ("lt", "le") else -1
-    if sign * step <= 0 or (
-        index is not None and body.outvars[index] is not body.invars[fixed + index]
-    ):
-        return None
-    start = static.get(outer[id(counter)])
-    stop = (
-        Table((), np.array(limit.val))
-        if isinstance(limit, Literal)
-        else static.get(outer[id(limit)])
-    )
-    if start is None or stop is None or outer[id(counter)].type.shape:
-        return None
-    if stop.values.dtype.kind not in "iu" or stop.values.ndim > len(stop.dims):
-        return None
-    past = sign if name in ("le", "ge") else 0  # the limit itself is a trip too
-    return combine(lambda a, b: np.maximum(0, -((np.int64(a) - b - past) // step)), start, stop)
+    varying = tuple(dim for dim, size in zip(dims, trips.shape, strict=False) if size > 1)
+    return Table(varying, np.asarray(trips).squeeze())
 
 
 class StatedTrips:

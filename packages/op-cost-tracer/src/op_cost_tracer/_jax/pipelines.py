@@ -60,8 +60,7 @@ def _permuted_in(body: Graph) -> set[tuple[str, int]]:
     return {
         (axis, value.size)
         for node in body.nodes
-        if isinstance(node, Op) and node.work.transfer and node.work.transfer.op == "permute"
-        for axis in node.work.transfer.axes
+        for axis in _permuted_axes(node)
         for value in node.outputs
     }
 
@@ -135,7 +134,7 @@ def _unrolled_tick(static: StaticValues, graph: Graph) -> tuple[str, int] | None
         if batch is None:
             axis = _swapped_along(static, node, permuted)
             batch = _MicroBatch(axis.size) if axis else None
-        elif _is_permute(node):
+        elif _permuted_axes(node):
             whole = slices.isdisjoint(node.inputs)
             batch = batch._replace(handed_on=True) if whole and batch.weights else None
         elif _always_multiplies(node):
@@ -148,8 +147,9 @@ def _unrolled_tick(static: StaticValues, graph: Graph) -> tuple[str, int] | None
     return None
 
 
-def _is_permute(node: Op | Block) -> bool:
-    return isinstance(node, Op) and bool(node.work.transfer and node.work.transfer.op == "permute")
+def _permuted_axes(node: Op | Block) -> tuple[str, ...]:
+    transfer = node.work.transfer if isinstance(node, Op) else None
+    return transfer.axes if transfer and transfer.op == "permute" else ()
 
 
 def _always_multiplies(node: Op | Block) -> bool:

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 from pytree_types import count_params
 
-from op_cost_tracer._graph.nodes import Graph, Op
+from op_cost_tracer._graph.nodes import every_node
 from op_cost_tracer._graph.program import Program
 from op_cost_tracer._graph.regions import REPEATS
 from op_cost_tracer._graph.registry import RuleSet, declare_built_in
@@ -67,7 +67,7 @@ def _build(
         if goes_to_host(var.aval, getattr(leaf.spec, "sharding", None)):
             value.on_host, value.bytes = True, 0
         if isinstance(leaf.given, np.ndarray | jax.Array) and value.type.dtype.startswith(INTEGERS):
-            builder.static.define_argument(value, leaf.given)
+            builder.static.arguments[value] = leaf.given
     graph = builder.graph
     graph.inputs += inputs
     graph.outputs = builder.inline(closed, inputs)
@@ -95,8 +95,9 @@ def _build(
         replicas = _pmap_replicas(jaxpr, positions) if placement else 1
         params = (count_params(trees[parameters.model]) + _count_quantised(own)) // replicas
     name_layers(graph, parameters, call.output_paths)
-    if not _differentiates(graph):
-        _set_forward(graph)
+    if not any(node.phase == "backward" for node in every_node(graph)):
+        for node in every_node(graph):
+            node.phase = "forward"
     merge_repeated_indices(graph, builder.known)
     if builder.reader.repeats:
         builder.assume(REPEATS)
@@ -159,22 +160,6 @@ def _donated(call: FlatCall, jaxpr: Jaxpr) -> list[int]:
     }
     pairs = enumerate(zip(call.leaves, jaxpr.invars, strict=True))
     return [index for index, (leaf, var) in pairs if leaf.donated or var in by_jit]
-
-
-def _differentiates(graph: Graph) -> bool:
-    return any(
-        node.phase == "backward"
-        or (not isinstance(node, Op) and any(map(_differentiates, node.bodies)))
-        for node in graph.nodes
-    )
-
-
-def _set_forward(graph: Graph) -> None:
-    for node in graph.nodes:
-        node.phase = "forward"
-        if not isinstance(node, Op):
-            for body in node.bodies:
-                _set_forward(body)
 
 
 def _count_quantised(leaves: list[Leaf]) -> int:

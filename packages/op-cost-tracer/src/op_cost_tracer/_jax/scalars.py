@@ -1,51 +1,51 @@
-"""Arithmetic on scalars that are known while tracing, to find how often a while loop runs."""
+"""Arithmetic on numbers that are known while tracing, and from it how often a while loop runs."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from op_cost_tracer._jax._compat import Atom, Aval, open_jaxpr
+from op_cost_tracer._jax.rules.primitives import IDENTITIES
 
 Scalar = bool | int | float | None  # None is a value that depends on data
+Cases = Any  # a scalar, or an array of its values on several devices or trips, or None
 
-# A counter that moves by a fixed step is extrapolated beyond this many trips.
-_SIMULATED_TRIPS = 2048
-_MAX_TRIPS = 2**63
-
-
-def _divide(a: float, b: float) -> Any:
-    if not b:
-        return None
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if isinstance(a, int) else a / b
+_SIMULATED_TRIPS = 2048  # beyond these, only counters that move by a fixed step are followed
+_TRIP_BITS = 40
 
 
-def _remainder(a: float, b: float) -> Any:
-    return abs(a) % abs(b) * (-1 if a < 0 else 1) if b else None
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype.kind not in "iu":
+        return a / b
+    return (a - np.fmod(a, b)) // b  # lax.div rounds towards zero
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+def select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
+    return np.choose(which.astype(int), cases, mode="clip")
+
+
+ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: getattr(np, name) for name in ("sign", "floor", "ceil", "square")},
     "and": operator.and_,
     "or": operator.or_,
-    "not": lambda a: not a if isinstance(a, bool) else ~a,
-    "min": min,
-    "max": max,
+    "not": operator.invert,
+    "min": np.minimum,
+    "max": np.maximum,
     "div": _divide,
-    "rem": _remainder,
-    "sign": lambda a: (a > 0) - (a < 0),
-    "shift_left": operator.lshift,
-    "shift_right_arithmetic": operator.rshift,
-    "select_n": lambda which, *cases: cases[which],
-    **dict.fromkeys(
-        ("convert_element_type", "broadcast_in_dim", "copy", "pvary", "stage", "stop_gradient"),
-        lambda a: a,
-    ),
+    "rem": np.fmod,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
+    "shift_right_logical": lambda a, b: a.astype(f"u{a.itemsize}") >> b.astype(f"u{a.itemsize}"),
+    "clamp": lambda low, x, high: np.clip(x, low, high),
+    "select_n": select,
+    **dict.fromkeys(("convert_element_type", "copy", *IDENTITIES), lambda x, *_: x),
 }
 
 
@@ -58,36 +58,29 @@ def scalar_of(value: Any) -> Scalar:
     return number if isinstance(number, bool | int | float) else None
 
 
-def evaluate(eqn: JaxprEqn, operands: Sequence[Scalar]) -> Scalar:
-    """The one scalar result of `eqn`, if it can be known."""
-    function = _FUNCTIONS.get(eqn.primitive.name)
-    result_type: Aval = eqn.outvars[0].aval
-    if function is None or result_type.shape:
+def evaluate(eqn: JaxprEqn, operands: Sequence[Cases]) -> Cases:
+    """The result of an elementwise equation, in the dtypes that the device would use."""
+    function = ELEMENTWISE.get(eqn.primitive.name)
+    if function is None or not operands or any(operand is None for operand in operands):
         return None
-    dtype = result_type.dtype
-    if None in operands:
-        # `False and unknown` is False, so a loop that may stop early still has a known limit.
-        return (
-            False
-            if eqn.primitive.name == "and" and dtype.kind == "b" and False in operands
-            else None
-        )
     try:
-        result = function(*operands)
-        if result is None:
-            return None
-        with np.errstate(over="ignore"):
-            return scalar_of(dtype.type(result))
-    except (ArithmeticError, ValueError, TypeError, IndexError):  # such as an int that wraps
+        with np.errstate(all="ignore"):
+            return _as_type(function(*map(_as_type, operands, eqn.invars)), eqn.outvars[0])
+    except (TypeError, ValueError):  # NumPy lacks it for this dtype, or for so many cases
         return None
 
 
-def _run(closed: ClosedJaxpr, arguments: Sequence[Scalar]) -> list[Scalar]:
+def _as_type(cases: Cases, var: Atom) -> np.ndarray:
+    return np.asarray(cases).astype(var.aval.dtype, copy=False)
+
+
+def _run(closed: ClosedJaxpr, arguments: Sequence[Cases]) -> list[Cases]:
+    """The results of a jaxpr that follow from its known scalars."""
     jaxpr, consts = open_jaxpr(closed)
     known = dict(zip(jaxpr.constvars, map(scalar_of, consts), strict=False))
     known.update(zip(jaxpr.invars, arguments, strict=True))
 
-    def read(var: Atom) -> Scalar:
+    def read(var: Atom) -> Cases:
         return scalar_of(var.val) if isinstance(var, Literal) else known.get(var)
 
     for eqn in jaxpr.eqns:
@@ -95,42 +88,51 @@ def _run(closed: ClosedJaxpr, arguments: Sequence[Scalar]) -> list[Scalar]:
             operands = [read(var) for var in eqn.invars]
             if eqn.primitive.name == "jit":
                 known.update(zip(eqn.outvars, _run(eqn.params["jaxpr"], operands), strict=True))
-            else:
+            elif not cast(Aval, eqn.outvars[0].aval).shape:
                 known[eqn.outvars[0]] = evaluate(eqn, operands)
     return [read(var) for var in jaxpr.outvars]
 
 
-def count_trips(params: Mapping[str, Any], operands: Sequence[Scalar]) -> int | None:
-    """How often a while loop runs, unless that depends on data."""
-    split = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    test_consts, body_consts = operands[: split[0]], operands[split[0] : split[1]]
+def count_trips(params: Mapping[str, Any], operands: Sequence[Cases]) -> np.ndarray | None:
+    """How often a while loop runs in each case, unless that depends on data.
 
-    def goes_on(state: Sequence[Scalar]) -> Scalar:
-        return _run(params["cond_jaxpr"], [*test_consts, *state])[0]
+    The loop is run on its scalars alone. If that does not end soon, the last trip is found by
+    bisection, from the counters that have moved by a fixed step.
+    """
+    tested, consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-    states = [list(operands[split[1] :])]
-    while len(states) <= _SIMULATED_TRIPS:
-        if not (verdict := goes_on(states[-1])):
-            return None if verdict is None else len(states) - 1
-        states.append(_run(params["body_jaxpr"], [*body_consts, *states[-1]]))
+    def goes_on(state: Sequence[Cases]) -> Cases:
+        return _run(params["cond_jaxpr"], [*operands[:tested], *state])[0]
 
-    steps = [_fixed_step(history) for history in zip(*states, strict=True)]
+    def advance(state: Sequence[Cases]) -> list[Cases]:
+        return _run(params["body_jaxpr"], [*operands[tested:consts], *state])
 
-    def after(trips: int) -> Scalar:
-        pairs: Any = zip(states[0], steps, strict=True)
-        return goes_on([None if step is None else first + trips * step for first, step in pairs])
+    first = state = list(operands[consts:])
+    trips, running = np.array(0), np.array(True)
+    for _ in range(_SIMULATED_TRIPS):
+        if (verdict := goes_on(state)) is None:
+            return None
+        running = running & verdict
+        trips = trips + running
+        if not running.any():
+            return trips
+        state = advance(state)
 
-    low, high = _SIMULATED_TRIPS - 1, _SIMULATED_TRIPS
-    while high < _MAX_TRIPS and after(high):
-        low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if after(middle) else (low, middle)
-    return high if after(high) is False else None
+    counters = list(map(_counter, first, advance(first), state))
+    for bit in reversed(range(_TRIP_BITS)):
+        verdict = goes_on([counter(trips + 2**bit - 1) for counter in counters])
+        if verdict is None:
+            return None
+        trips = trips + 2**bit * (running & verdict)
+    return trips if trips.max() < 2**_TRIP_BITS else None
 
 
-def _fixed_step(history: Sequence[Any]) -> Any:
-    if None in history:
-        return None
-    steps = set(map(operator.sub, history[1:], history))
-    return steps.pop() if len(steps) == 1 else None
+def _counter(first: Cases, second: Cases, last: Cases) -> Callable[[np.ndarray], Cases]:
+    """A carry's value after any number of trips, if it kept to its first step until `last`."""
+    if first is None or second is None or last is None:
+        return lambda trips: None
+    step, dtype = np.float64(second) - first, np.asarray(second).dtype
+    if np.any(first + _SIMULATED_TRIPS * step != last):
+        return lambda trips: None
+    limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    return lambda trips: np.clip(first + trips * step, *limits)

@@ -6,12 +6,10 @@ import functools
 import os
 import re
 from collections.abc import Collection
-from types import CodeType
 from typing import Any
 
 from op_cost_tracer._graph.nodes import RegionContext
 from op_cost_tracer._graph.regions import MARKER, Region
-from op_cost_tracer._graph.work import KernelRole
 from op_cost_tracer._jax import _compat
 from op_cost_tracer._jax._compat import NameStack, Traceback
 
@@ -64,8 +62,7 @@ class ScopeReader:
     def __init__(self, class_names: Collection[str]) -> None:
         self._class_names = class_names
         self._forward: set[tuple[str, ...]] = set()
-        self._lines: dict[tuple[CodeType, int], str] = {}
-        self._traced_at: dict[Traceback, str] = {}
+        self.line = functools.cache(_user_line)
         self.repeats = False
 
     def read(self, outer: NameScope, name_stack: NameStack) -> NameScope:
@@ -87,16 +84,8 @@ class ScopeReader:
 
         context = outer.context
         for marker in dict.fromkeys(name for name in scopes if name.startswith(MARKER)):
-            region = Region.decode(marker)
-            fused = context.fused or ((outer, region.entry) if region.fused else None)
-            repeat, density = context.repeat * region.repeat, context.density * region.density
-            counted, kind = (
-                context.counted and region.counted,
-                context.kernel_class or region.kernel_class,
-            )
-            role = KernelRole(region.role) if region.role else context.role
-            context = RegionContext(fused, repeat, density, counted, kind, role)
-            self.repeats |= repeat > 1
+            context = Region.decode(marker).within(context, outer)
+        self.repeats |= context.repeat > 1
         return NameScope(names, phase, context)
 
     def _names(self, outer: NameScope, scopes: list[str]) -> tuple[str, ...]:
@@ -119,22 +108,10 @@ class ScopeReader:
                     )
         return names
 
-    def line(self, traceback: Traceback) -> str:
-        """The innermost line of the user's own code, or "" if there is none."""
-        line = self._traced_at.get(traceback)
-        if line is None:
-            line = self._traced_at[traceback] = self._find_line(traceback)
-        return line
 
-    def _find_line(self, traceback: Traceback) -> str:
-        for frame in _compat.frames(traceback):
-            path = frame[0].co_filename
-            if is_library(path):
-                continue
-            line = self._lines.get(frame)
-            if line is None:
-                line = self._lines[frame] = (
-                    f"{os.path.basename(path)}:{_compat.line_number(*frame)}"
-                )
-            return line
-        return ""
+def _user_line(traceback: Traceback) -> str:
+    """The innermost line of the user's own code, or "" if there is none."""
+    for code, instruction in _compat.frames(traceback):
+        if not is_library(code.co_filename):
+            return f"{os.path.basename(code.co_filename)}:{_compat.line_number(code, instruction)}"
+    return ""

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -23,8 +22,7 @@ from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.tables import MAX_TABLE_SIZE, Dim, Table, combine, dims_of, positions
 from op_cost_tracer._jax._compat import Aval, ref_window
 from op_cost_tracer._jax.rules.collectives import axes_of
-from op_cost_tracer._jax.rules.primitives import IDENTITIES
-from op_cost_tracer._jax.scalars import Scalar
+from op_cost_tracer._jax.scalars import ELEMENTWISE, Scalar, evaluate
 
 INTEGERS = ("bool", "int", "uint")
 SMALL = 64  # a float array is followed up to this size, if it is computed from integers
@@ -32,39 +30,6 @@ SMALL = 64  # a float array is followed up to this size, if it is computed from 
 
 def is_followed(value: Value) -> bool:
     return value.size <= SMALL or value.type.dtype.startswith(INTEGERS)
-
-
-def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if a.dtype.kind not in "iu":
-        return a / b
-    return (a - np.fmod(a, b)) // b  # lax.div rounds towards zero
-
-
-def select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
-    return np.choose(which.astype(int), cases, mode="clip")
-
-
-_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.invert,
-    "min": np.minimum,
-    "max": np.maximum,
-    "div": _divide,
-    "rem": np.fmod,
-    "sign": np.sign,
-    "shift_left": np.left_shift,
-    "shift_right_arithmetic": np.right_shift,
-    "shift_right_logical": lambda a, b: a.astype(f"u{a.itemsize}") >> b.astype(f"u{a.itemsize}"),
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "square": np.square,
-    "clamp": lambda low, x, high: np.clip(x, low, high),
-    "select_n": select,
-    **dict.fromkeys(("convert_element_type", "copy", *IDENTITIES), lambda x: x),
-}
 
 
 class StaticValues:
@@ -77,7 +42,7 @@ class StaticValues:
         self._scalars = scalars
         self._recipes: dict[Value, Callable[[], Table | None]] = {}
         self._made: dict[Value, tuple[JaxprEqn, list[Value]]] = {}  # with the operands
-        self._arguments: dict[Value, np.ndarray | Array] = {}
+        self.arguments: dict[Value, np.ndarray | Array] = {}  # the concrete ones of integers
         self._tables: dict[Value, Table | None] = {}
         self._use_arguments = False
         self.mesh_dims: dict[Hashable, Dim] = {}  # of the manual axes
@@ -91,14 +56,11 @@ class StaticValues:
         if value.type.dtype.startswith(INTEGERS):
             self.define(value, lambda: _constant(array))
 
-    def define_argument(self, value: Value, array: np.ndarray | Array) -> None:
-        self._arguments[value] = array
-
     def define_result(self, eqn: JaxprEqn, inputs: list[Value], result: Value) -> None:
         name = eqn.primitive.name
         if result in inputs:
             return
-        if name in _ELEMENTWISE or name in _STRUCTURAL:
+        if name in ELEMENTWISE or name in _STRUCTURAL:
             if result.type.dtype.startswith(INTEGERS) or any(map(self.is_defined, inputs)):
                 self._made.setdefault(result, (eqn, inputs))
         elif name == "axis_index":
@@ -132,8 +94,8 @@ class StaticValues:
                 with contextlib.suppress(RecursionError, IndexError), np.errstate(all="ignore"):
                     recipe = self._recipes.get(value)
                     table = recipe() if recipe else self._evaluate(*self._made[value])
-            elif self._use_arguments and value in self._arguments:
-                table = _constant(self._arguments[value])
+            elif self._use_arguments and value in self.arguments:
+                table = _constant(self.arguments[value])
             self._tables[value] = table
         return self._tables[value]
 
@@ -182,12 +144,13 @@ class StaticValues:
         dims = dims_of(tables)
         arrays = [table.along(dims) for table in tables]
         size = math.prod(dim.size for dim in dims)
-        if name in _ELEMENTWISE:
+        if name in ELEMENTWISE:
             rank = len(dims) + len(result.shape)
             arrays = [array.reshape(array.shape + (1,) * (rank - array.ndim)) for array in arrays]
             if math.prod(np.broadcast_shapes(*(a.shape for a in arrays))) > MAX_TABLE_SIZE:
                 return None
-            return Table(dims, np.asarray(_ELEMENTWISE[name](*arrays)).astype(result.dtype))
+            values = evaluate(eqn, arrays)
+            return None if values is None else Table(dims, values)
         if name == "broadcast_in_dim":
             kept = dict(
                 zip(eqn.params["broadcast_dimensions"], arrays[0].shape[len(dims) :], strict=True)

@@ -47,7 +47,8 @@ _add("slice dynamic_slice split unstack", _per_output(Kind.SLICE, 0))
 _add(
     """axis_index complex concatenate copy create_token empty empty2 imag iota iota_2x32_shape
     num_programs pad platform_index program_id random_seed real reduce_precision rev stack tile
-    zeros_like bitcast repeat roll and eq eq_to ge gt is_finite le le_to lt lt_to ne not or select_n""",
+    zeros_like bitcast bitcast_convert_type repeat roll select_if_vmap select_n empty_ref
+    and eq eq_to ge gt is_finite le le_to lt lt_to ne not or""",
     _per_output(Kind.CHEAP, 0),
 )
 _add(
@@ -80,10 +81,8 @@ _add(
 _add("custom_lin", _per_output(Kind.KERNEL, 0))
 # Equinox's own, from its checks and loops.
 _add("unvmap_all unvmap_any unvmap_max", _per_input(Kind.REDUCE))
-_add("select_if_vmap", _per_output(Kind.CHEAP, 0))
 _add("approx_top_k", _per_input(Kind.KERNEL))
 _add("new_ref", _per_output(Kind.REDUCE, 0))
-_add("empty_ref", _per_output(Kind.CHEAP, 0))
 _add(
     """check debug_callback debug_print delay free_ref inspect_sharding semaphore_read
     semaphore_signal semaphore_wait shape_assertion dma_start dma_wait get_barrier_semaphore
@@ -118,11 +117,6 @@ def _sum(op: OpInfo) -> Work:
     if terms.size == total.size > 1:
         return Work(Kind.VIEW, total.dtype)
     return Work(Kind.REDUCE, terms.dtype, other_flops=terms.size)
-
-
-@_rule("bitcast_convert_type")
-def _bitcast(op: OpInfo) -> Work:
-    return Work(Kind.CHEAP, main_dtype(op))
 
 
 @_rule("convert_element_type")

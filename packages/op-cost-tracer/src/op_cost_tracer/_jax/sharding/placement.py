@@ -40,7 +40,6 @@ class Placement:
         self.mesh = mesh
         self._sizes = dict(mesh)  # and the axes of any other mesh met on the way
         self._specs: dict[Value, Spec | None] = {}  # None: the first use decides the sharding
-        self._varies: dict[Value, frozenset[Any]] = {}  # manual axes along which values differ
         self._moved: dict[tuple[Graph, Value, Spec], Value] = {}
 
     # Shapes
@@ -104,9 +103,8 @@ class Placement:
         builder = self.builder
         before = len(builder.graph.nodes)
         if eqn.primitive.name in PRODUCTS and shards > 1:
-            outputs = builder.emit(
-                name_of(eqn), self._local_product(eqn, inputs, types[0], shards), inputs, types
-            )
+            work = self._local_product(eqn, inputs, types[0], shards)
+            outputs = builder.emit(name_of(eqn), work, inputs, types)
         else:
             outputs = builder.op(eqn, inputs, types)
         if len(builder.graph.nodes) > before:
@@ -118,14 +116,11 @@ class Placement:
         self, inputs: list[Value], outputs: list[Value], shards: int = 1, own: Iterable[Any] = ()
     ) -> None:
         """Record how many devices do different work in the op just emitted."""
-        varies = self._union(inputs).union(own)
-        self._varies.update(dict.fromkeys(outputs, varies))
+        varies = self.builder.varying_axes(inputs).union(own)
+        self.builder.varies.update(dict.fromkeys(outputs, varies))
         op = self.builder.graph.nodes[-1]
         assert isinstance(op, Op)
         op.shards = shards * self.ways(varies)
-
-    def _union(self, values: Iterable[Value]) -> frozenset[Any]:
-        return frozenset().union(*(self._varies.get(value, ()) for value in values))
 
     def _local_product(
         self, eqn: JaxprEqn, inputs: list[Value], result: TensorInfo, shards: int
@@ -159,10 +154,9 @@ class Placement:
             work = collective(transfer(op, axes, mesh, payload, group=group), moved[0].dtype)
         outputs = builder.emit(eqn.primitive.name, work, inputs, types)
         agree = op in ("all_reduce", "all_gather", "broadcast") and not groups
-        varies = self._union(inputs)
-        self._varies.update(
-            dict.fromkeys(outputs, varies - set(axes) if agree else varies | set(axes))
-        )
+        varies = builder.varying_axes(inputs)
+        varies = varies - set(axes) if agree else varies | set(axes)
+        builder.varies.update(dict.fromkeys(outputs, varies))
         return outputs
 
     def send(self, move: Transfer, value: Value, result: TensorInfo) -> Value:
@@ -274,10 +268,8 @@ class Placement:
                 joined = [dims[axis] for axis in reversed(axes) if axis in dims]
                 length //= math.prod(dim.size for dim in joined)
                 for dim in joined:
-                    table, length = (
-                        table and join_axis(table, position, dim, length),
-                        length * dim.size,
-                    )
+                    table = table and join_axis(table, position, dim, length)
+                    length *= dim.size
             return None if table is None or set(table.dims) & set(dims.values()) else table
 
         shards = []
@@ -285,7 +277,7 @@ class Placement:
             spec = full_spec(var, partition)
             shard = self.move_to(value, var.aval, spec)
             if split := {axis for axes in spec for axis in axes if axis in manual}:
-                shard = self._alias(shard, self._union([shard]) | split)
+                shard = self._alias(shard, self.builder.varying_axes([shard]) | split)
             if shard is not value:
                 static.define(
                     shard, functools.partial(shard_of, value, cast(Aval, var.aval).shape, spec)
@@ -294,7 +286,9 @@ class Placement:
         outputs = []
         results = self.builder.call(params["jaxpr"], shards)
         for value, var, partition in zip(results, eqn.outvars, params["out_specs"], strict=True):
-            outputs.append(self._alias(value, self._union([value]).difference(manual)))
+            outputs.append(
+                self._alias(value, self.builder.varying_axes([value]).difference(manual))
+            )
             self._specs[outputs[-1]] = spec = full_spec(var, partition)
             static.define(
                 outputs[-1], functools.partial(whole_of, value, cast(Aval, var.aval).shape, spec)
@@ -311,27 +305,8 @@ class Placement:
             "reshard", Work(Kind.VIEW, value.type.dtype), [value], [value.type]
         )
         alias.bytes = value.bytes
-        self._varies[alias] = varies
+        self.builder.varies[alias] = varies
         return alias
-
-    def enter_body(
-        self, outer: Sequence[Value], inner: Sequence[Value], consts: int, whole: int
-    ) -> None:
-        """Carry what is known of a block's inputs over to those of its body."""
-        # After one trip, a carry may differ between devices wherever any input does.
-        anywhere = self._union(outer)
-        for index, (source, value) in enumerate(zip(outer, inner, strict=True)):
-            self._varies[value] = anywhere if consts <= index < whole else self._union([source])
-
-    def enter_branch(self, choice: Value, inner: Sequence[Value]) -> None:
-        """Devices that choose their own branch do their own work, even on the same arrays."""
-        for value in inner:
-            self._varies[value] = self._union([choice, value])
-
-    def leave_body(self, inner: Sequence[Value], outer: Sequence[Value]) -> None:
-        """Carry what is known of a body's results over to those of its block."""
-        for source, value in zip(inner, outer, strict=True):
-            self._varies[value] = self._union([source])
 
 
 def resize(value: Value, type: TensorInfo) -> None:
