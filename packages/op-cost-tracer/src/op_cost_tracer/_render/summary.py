@@ -44,6 +44,10 @@ def verdict(report: TimedStep) -> str | None:
 
 
 def largest_part(report: TimedStep) -> str:
+    """Why a step does not fit."""
+    if (estimate := report.estimate) and -estimate.headroom <= estimate.reserved_bytes:
+        reserve = format_bytes(estimate.reserved_bytes)
+        return f"Its arrays would fit, but not with the {reserve} that the runtime and the allocator take."
     role, size = max(
         report.memory_by_role.items(), key=lambda entry: entry[1], default=("other", 0)
     )
