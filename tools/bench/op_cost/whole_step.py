@@ -5,6 +5,8 @@ The package assembles a step from the traces of its pieces. This is the referenc
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import P, lax
 from op_cost_tracer import Software
@@ -92,7 +94,8 @@ def _gradient(model, params, tokens, labels):
         with gradient_sum():
             return (loss if count == 1 else state[0] + loss, totals), None
 
-    state = np.float32(0), accumulator.zeros()
+    with gradient_sum():
+        state = np.float32(0), jax.tree.map(jnp.zeros_like, accumulator.shapes())
     if count == 1:
         return micro_batch(state, (tokens, labels))[0]
     batches = [array.reshape(count, -1, array.shape[1]) for array in (tokens, labels)]

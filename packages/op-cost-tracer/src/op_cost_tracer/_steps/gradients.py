@@ -42,12 +42,14 @@ class Accumulator:
         self._weights = trainable(model.weights, model.weights)
         self._at_once = model.options.reduces_at_once
 
-    def zeros(self) -> Params:
+    def shapes(self) -> Params:
+        """The totals on one device."""
         model = self._model
         shape_of = self._shares.shape if self._at_once else model.parallelism.local_shape
         dtype = "float32" if model.options.has_master_copy else None
-        with gradient_sum():
-            return jax.tree.map(lambda w: jnp.zeros(shape_of(w), dtype or w.dtype), self._weights)
+        return jax.tree.map(
+            lambda w: jax.ShapeDtypeStruct(shape_of(w), dtype or w.dtype), self._weights
+        )
 
     def add(
         self, forward: Forward, params: Params, totals: Params, x: Any, ct: Any

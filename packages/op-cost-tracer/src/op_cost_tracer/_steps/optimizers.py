@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -31,6 +32,14 @@ def make_optimizer(name: str, matrices: Any) -> optax.GradientTransformation:
     if name == "adamw-8bit":
         return optax.chain(_adam_8bit(), optax.add_decayed_weights(1e-4), optax.scale(-_RATE))
     return getattr(optax, name)(_RATE)
+
+
+@functools.cache
+def state_bytes(name: str, dtype: str, matrix: bool) -> int:
+    """The bytes that an optimiser keeps for each element of a large weight, rounded down."""
+    weight = jax.ShapeDtypeStruct((4096, 4096), dtype)
+    state = jax.eval_shape(make_optimizer(name, {"w": matrix}).init, {"w": weight})
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) // weight.size
 
 
 class _Moment(NamedTuple):

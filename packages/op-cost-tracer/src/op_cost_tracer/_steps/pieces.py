@@ -17,6 +17,7 @@ import jax
 
 from op_cost_tracer._analysis.attribution import analyse
 from op_cost_tracer._analysis.stage_memory import Buffers
+from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.program import Program
 from op_cost_tracer._graph.resize import resized
 from op_cost_tracer._jax.program import plain_program
@@ -29,10 +30,10 @@ from op_cost_tracer._options.mesh import Role, axes_with, batch_ways, ways, with
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._software.software import Software
 from op_cost_tracer._steps import programs, reading
+from op_cost_tracer._steps.gradients import Accumulator
 from op_cost_tracer._steps.layout import Layout
 from op_cost_tracer._steps.programs import EMBED, HEAD, PieceName
 from op_cost_tracer._steps.zero import Shares
-from op_cost_tracer._util.dtypes import dtype_bits
 
 T = TypeVar("T")
 _MARKERS = (67, 71, 73, 79, 83, 89, 97, 101, 103, 107, 109, 113)
@@ -53,8 +54,7 @@ class Pieces:
 
     def storage(self, options: Options) -> Storage:
         """The same for every step that differs only in its batch, its schedule or its data axes."""
-        plain = _for_piece(options, without(options.mesh, Role.LAYERS | Role.BATCH), "none")
-        plain = dataclasses.replace(plain, accumulate=1, zero=min(plain.zero, 1))
+        plain = _for_piece(options, Role.BATCH, accumulate=1, zero=min(options.zero, 1))
         return self._once(("storage", repr(plain)), lambda: Storage(self.arch, plain))
 
     def micro_batch(
@@ -75,7 +75,7 @@ class Pieces:
         def read() -> reading.MicroBatch:
             unit = self._unit(own, name)
             if sequences or (self._resizes and size % unit == 0):
-                marker = self._marker(own)
+                marker = self._once(("marker", repr(own)), lambda: self._marker(own))
                 program = self._once(("program", *key), lambda: traced(marker * unit))
                 program = resized(program, marker, size / (marker * unit))
             else:
@@ -87,7 +87,7 @@ class Pieces:
 
     def update(self, options: Options, name: PieceName, layers: int) -> reading.Update:
         """The update of a piece. If it is a layer, that of so many of them, stacked."""
-        own = _for_piece(options, without(options.mesh, Role.LAYERS), "none")
+        own = _for_piece(options)
         has_table = not self._lends_table(options, name)
 
         def read() -> reading.Update:
@@ -99,7 +99,7 @@ class Pieces:
 
     def weights(self, options: Options, name: PieceName) -> Buffers:
         """A piece's weights in inference."""
-        own = _for_piece(options, without(options.mesh, Role.LAYERS), "none")
+        own = _for_piece(options)
         has_table = not self._lends_table(options, name)
 
         def read() -> Buffers:
@@ -116,24 +116,25 @@ class Pieces:
     def least_state(self, options: Options) -> float:
         """A lower bound on a device's bytes of weights, gradients and optimiser state.
 
-        It takes no trace, and lets a search skip what cannot fit. No result shows it.
+        It adds up the arrays that the pieces are traced with, as if the stages were equal. That
+        takes no trace, and lets a search skip what cannot fit. No result shows it.
         """
-        own = _for_piece(options, without(options.mesh, Role.LAYERS), "none")
+        own = _for_piece(options)
 
         def count() -> float:
             model = Transformer(self.arch, own, self.storage(own))
-            shares, total = Shares(model), 0.0
-            copies = 2 * (own.optimizer == "adamw") + own.has_master_copy
-            for path, weight in jax.tree.leaves_with_path(model.weights):
-                held = math.prod(model.parallelism.local_shape(weight))
-                total += held * dtype_bits(weight.dtype) / 8
-                if weight.trainable:
-                    share = math.prod(shares.shape(weight))
-                    size = 4 if own.has_master_copy else dtype_bits(weight.dtype) / 8
-                    if path[0].key == "layers" or own.accumulate > 1:  # as in `keeps_totals`
-                        total += size * (share if own.reduces_at_once else held)
-                    total += 0 if own.offload_optimizer else size * share * copies
-            return total
+            shape_of = model.parallelism.local_shape
+            weights = jax.tree.leaves(model.weights)
+            held = sum(TensorInfo(shape_of(w), w.dtype).bytes for w in weights)
+            if own.mode != "train":
+                return held
+            from op_cost_tracer._steps.training import Trainer  # which imports optax
+
+            totals = Accumulator(model).shapes()
+            kept = jax.tree.leaves(totals if self.keeps_totals(own, HEAD) else totals["layers"])
+            return (
+                held + sum(x.size * x.dtype.itemsize for x in kept) + Trainer(model).least_bytes()
+            )
 
         return self._once(("least", repr(own)), count) / options.stages
 
@@ -160,22 +161,21 @@ class Pieces:
 
     def _micro_batch_options(self, options: Options, name: PieceName) -> Options:
         """Only what a piece's trace depends on, so that as many steps as possible share it."""
-        unused = Role.LAYERS
+        unused, has_experts = Role.LAYERS, self._has_experts(options, name)
         # Copies of a weight first meet in the update, unless its gradient is reduced at once.
         if not (options.mode == "train" and options.reduces_at_once):
             unused |= Role.REPLICAS
             holds_copies = options.zero or options.dp_attention
-            if holds_copies and not axes_with(options.mesh, Role.WEIGHTS):
-                unused |= Role(0) if self._has_experts(options, name) else Role.EXPERTS
+            if holds_copies and not has_experts and not axes_with(options.mesh, Role.WEIGHTS):
+                unused |= Role.EXPERTS
         remat = options.remat if isinstance(name, int) else "none"
-        own = _for_piece(options, without(options.mesh, unused), remat)
-        if not self._has_experts(options, name):
-            own = dataclasses.replace(own, experts_over=())
-        return own
+        over = options.experts_over if has_experts else ()
+        return _for_piece(options, unused, remat=remat, experts_over=over)
 
     def _has_experts(self, options: Options, name: PieceName) -> bool:
-        groups = self.storage(options).groups
-        return isinstance(name, int) and isinstance(groups[name].layer.ffn, Experts)
+        if not (isinstance(name, int) and self.arch.has_experts):
+            return False
+        return isinstance(self.storage(options).groups[name].layer.ffn, Experts)
 
     def _unit(self, own: Options, name: PieceName) -> int:
         """The fewest sequences whose tokens divide evenly among the loss's chunks or the experts."""
@@ -187,25 +187,29 @@ class Pieces:
     def _marker(self, own: Options) -> int:
         """A prime that divides no size but the batch."""
         model = Transformer(self.arch, own, self.storage(own))
-        weights = jax.tree.leaves(model.weights)
-        sizes = {size for w in weights for size in (*w.shape, *model.parallelism.stored_shape(w))}
-        return next(p for p in _MARKERS if all(size % p for size in (*sizes, model.seq)))
+        shares, sizes = Shares(model), {model.seq, *own.mesh.values()}
+        for weight in jax.tree.leaves(model.weights):
+            sizes.update(weight.shape, model.parallelism.stored_shape(weight), shares.shape(weight))
+        for layer in set(self.arch.layers):  # for sizes that no weight has, such as a window
+            sizes.update(n for n in jax.tree.leaves(dataclasses.astuple(layer)) if type(n) is int)
+        return next(p for p in _MARKERS if all(size % p for size in sizes - {0}))
 
 
-def _for_piece(options: Options, mesh: dict[str, int], remat: str) -> Options:
-    """Options with no pipeline and the least batch. All counts of micro-batches above 1 are alike."""
+def _for_piece(options: Options, unused: Role = Role.LAYERS, **changes: Any) -> Options:
+    """Options with the least batch, and neither a pipeline nor axes with an `unused` role."""
+    mesh = without(options.mesh, Role.LAYERS | unused)
     several = options.mode == "train" and options.accumulate * options.stages > 1
-    return dataclasses.replace(
-        options,
-        mesh=mesh,
-        batch=batch_ways(mesh),
-        accumulate=2 if several else 1,
-        remat=remat,
-        schedule="1f1b",
-        interleave=1,
-        unroll=False,
-        software=None,
-    )
+    plain: dict[str, Any] = {
+        "mesh": mesh,
+        "batch": batch_ways(mesh),
+        "accumulate": 2 if several else 1,  # all counts above 1 are alike
+        "remat": "none",
+        "schedule": "1f1b",
+        "interleave": 1,
+        "unroll": False,
+        "software": None,
+    }
+    return dataclasses.replace(options, **plain | changes)
 
 
 def _without_last_casts(program: Program) -> Program:

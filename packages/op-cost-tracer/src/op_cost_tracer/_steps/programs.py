@@ -60,7 +60,7 @@ def training_call(model: Transformer, piece: PieceName, *, lends_table: bool) ->
         return gradients, y, to_x
 
     params, hidden = layout.params(), layout.hidden()
-    totals = layout.side_by_side(jax.eval_shape(accumulator.zeros))
+    totals = layout.side_by_side(accumulator.shapes())
     passed = hidden, layout.narrow(params["embed"]) if lends_table else None
     # The cotangent of the piece's output, and the specs of that output and of its input's cotangent.
     ends: dict[PieceName, tuple[Any, Any]] = {
@@ -119,6 +119,7 @@ def update_call(model: Transformer, *, clears: bool) -> Call:
     from op_cost_tracer._steps.training import Trainer
 
     layout, trainer, accumulator = Layout(model), Trainer(model), Accumulator(model)
+    totals = accumulator.shapes()
 
     def step(params: Params, gradients: Params, opt_state: Any) -> Any:
         with gradient_sum():
@@ -128,7 +129,7 @@ def update_call(model: Transformer, *, clears: bool) -> Call:
             left = jax.tree.map(jnp.zeros_like, gradients) if clears else gradients
         return params, left, opt_state
 
-    placed = layout.side_by_side(totals := jax.eval_shape(accumulator.zeros))
+    placed = layout.side_by_side(totals)
     args = (
         layout.params(),
         placed if clears else jax.tree.map(layout.narrow, placed),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from op_cost_tracer._models import narrow
 from op_cost_tracer._models.transformer import Transformer
 from op_cost_tracer._models.weights import Params, Weight, Weights
 from op_cost_tracer._steps.gradients import merged, trainable
-from op_cost_tracer._steps.optimizers import is_matrix, make_optimizer
+from op_cost_tracer._steps.optimizers import is_matrix, make_optimizer, state_bytes
 from op_cost_tracer._steps.zero import Shares
 
 
@@ -42,6 +43,15 @@ class Trainer:
             matrices = jax.tree.map(is_matrix, self._weights)
             state = jax.eval_shape(make_optimizer(self._options.optimizer, matrices).init, shards)
         return (state, shards) if masters else state
+
+    def least_bytes(self) -> int:
+        """A lower bound on the state in a device's memory, which takes no trace for a new mesh."""
+        options, total = self._options, 0
+        for weight in [] if options.offload_optimizer else jax.tree.leaves(self._weights):
+            dtype = "float32" if options.has_master_copy else weight.dtype
+            each = state_bytes(options.optimizer, dtype, is_matrix(weight))
+            total += math.prod(self._shares.shape(weight)) * (each + 4 * options.has_master_copy)
+        return total
 
     def _init_one(self, shard: jax.ShapeDtypeStruct, weight: Weight) -> Any:
         init = make_optimizer(self._options.optimizer, {"w": is_matrix(weight)}).init
