@@ -331,7 +331,8 @@ def test_the_command_writes_a_table_json_and_a_page(command):
     assert loaded == serve("model.json", "device.toml", **SMALL, concurrency=4, price=2)
     assert status == 0 and "TTFT" in table
     assert table.partition("op-cost serve")[0] == str(loaded).partition("op-cost serve")[0]
-    assert Path("a.html").read_text(encoding="utf-8") == loaded.to_html()
+    page = loaded.to_html().replace("--hardware pure", "--hardware device.toml")
+    assert Path("a.html").read_text(encoding="utf-8") == page
     assert command(f"{flags} --max-tpot 10s")[0] == 0
     status, _, err = command(f"{flags} --max-tpot 1us")
     assert status == 1 and "TPOT" in err
