@@ -203,6 +203,7 @@ class _RowCollector:
             precision=precision,
             path_runs=runs.path,
             role=main_op.region.role,
+            launcher=main_op.region.launcher,
         )
         first = len(self.kernels)
         self.kernels += _split_by_precision(row, main_op, matmuls) if len(matmuls) > 1 else [row]

@@ -38,6 +38,8 @@ class KernelRow(NamedTuple):
     # How many runs the step waits for. Where devices take turns, this is more than `runs`.
     path_runs: int
     role: KernelRole | None = None
+    # In a torch trace: "eager", "compiled" or "graph", which is compiled into a CUDA graph.
+    launcher: str = ""
 
     def repeated(self, times: int) -> KernelRow:
         return self._replace(runs=self.runs * times, path_runs=self.path_runs * times)

@@ -34,6 +34,7 @@ class RegionContext(NamedTuple):
     counted: bool = True  # False for work that takes time but is left out of the FLOP counts
     kernel_class: str = ""  # that of the fused kernel, if its region declares one
     role: KernelRole | None = None
+    launcher: str = ""  # see `KernelRow`
 
 
 @dataclass(slots=True, eq=False)

@@ -94,6 +94,7 @@ class Software:
         allocator_gaps: the share of a full device's memory that its allocator cannot hand out.
         accumulates_in_matmuls: whether a built-in model's matmuls add their products straight to
             the gradients' totals.
+        compiles: whether all of a torch trace is fused, as if under `torch.compile`.
         engine: how it serves requests, if it is a serving engine.
         sources: where the figures come from, as free text by field.
         provenance: for each field, whether its figure is from a "sheet", "measured", "fitted" or
@@ -110,6 +111,7 @@ class Software:
     other: Runtime = Runtime()
     allocator_gaps: Share = 0.03
     accumulates_in_matmuls: bool = True
+    compiles: bool = False
     engine: Engine | None = None
     sources: Mapping[str, str] = field(default_factory=dict)
     provenance: Mapping[str, Origin] = field(default_factory=dict)
