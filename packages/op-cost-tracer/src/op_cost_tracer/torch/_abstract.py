@@ -13,7 +13,7 @@ from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer.torch import _compat
 
 if TYPE_CHECKING:
-    from op_cost_tracer.torch._tape import Allocation, Tape
+    from op_cost_tracer.torch._tape import Allocation, Axis, Tape
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 
@@ -67,10 +67,11 @@ class Known(enum.IntEnum):
 class AbstractStorage:
     """Shared by a tensor and its views, and dropped when a real one would be freed."""
 
-    __slots__ = ("allocation", "known", "tape")
+    __slots__ = ("allocation", "known", "tape", "varies")
 
     def __init__(self, tape: Tape, allocation: Allocation) -> None:
         self.tape, self.allocation, self.known = tape, allocation, Known.NO
+        self.varies: frozenset[Axis] = frozenset()  # see distributed/copies.py
 
     def __del__(self) -> None:
         self.tape.free(self.allocation)

@@ -7,6 +7,8 @@ so check this file first when raising it.
 from __future__ import annotations
 
 import contextlib
+import enum
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -57,6 +59,11 @@ def is_composite(func: OpOverload) -> bool:
 
 def call_composite(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return func._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def call_cpu_kernel(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """FSDP's own ops have kernels in Python, which are the same for all devices."""
+    return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
 
 
 def decomposition(func: OpOverload) -> Callable[..., Any] | None:
@@ -133,6 +140,18 @@ def tensor_tables(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    """The attributes that hold the data of a wrapper subclass, such as a `DTensor`."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return {name: part for name in names if torch.is_tensor(part := getattr(tensor, name))}
+
+
+def plain_tensors(tensor: Tensor) -> list[Tensor]:
+    """A tensor, or else those inside it."""
+    parts = inner_tensors(tensor).values()
+    return [plain for part in parts for plain in plain_tensors(part)] if parts else [tensor]
+
+
 def own_tensors(module: Module) -> list[tuple[str, Any]]:
     return [*module._parameters.items(), *module._buffers.items()]
 
@@ -155,6 +174,10 @@ def node_number(node: torch.autograd.graph.Node) -> int:
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def checkpoint_id() -> int:
@@ -181,7 +204,97 @@ def finished_work() -> torch.ScriptObject:
     return torch._C._distributed_c10d.FakeWork().boxed()
 
 
+def is_wrapper_state(item: object) -> bool:
+    """Whether FSDP or a similar wrapper keeps this object for a module, and changes it in a step."""
+    return type(item).__module__.startswith(("torch.distributed.fsdp", "torch.distributed._comp"))
+
+
+def fsdp_groups(module: Module) -> list[Any]:
+    """The groups of parameters that `fully_shard` has made for this module."""
+    state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None
+    return list(state._fsdp_param_groups) if state else []
+
+
+def allow_meta(group: Any) -> None:
+    """Let an FSDP group run on meta tensors, until its attributes are restored."""
+    group._validate_no_meta_params = lambda: None
+
+
+def sharded_parameters(group: Any) -> list[tuple[Tensor, Tensor | None]]:
+    """Each parameter of an FSDP group, with its gathered form if a step has made one."""
+    return [(p.sharded_param, getattr(p, "_unsharded_param", None)) for p in group.fsdp_params]
+
+
+def reduced_parameters(ddp: Any) -> list[Tensor]:
+    return list(ddp._build_params_for_reducer()[0])
+
+
+def communication_hook(ddp: Any) -> str:
+    return str(ddp._get_ddp_logging_data().get("comm_hook", ""))
+
+
+def bucket_limits(ddp: Any) -> list[int]:
+    """The bytes at which each of DDP's buckets is full. The last holds for all later ones."""
+    config = ddp._bucket_config
+    return [*config.per_bucket_bytes_caps] or [config.first_bucket_bytes_cap, ddp.bucket_bytes_cap]
+
+
+def initial_buckets(ddp: Any, parameters: list[Tensor]) -> list[list[Tensor]]:
+    assign = torch.distributed._compute_bucket_assignment_by_size
+    return [[parameters[n] for n in bucket] for bucket in assign(parameters, bucket_limits(ddp))[0]]
+
+
 # The call stack. None of these callers offers a hook.
+
+
+class Wrapper(enum.Enum):
+    """Code of FSDP or DDP, which runs between a model's own ops and is never compiled."""
+
+    GATHERING = enum.auto()
+    REDUCING = enum.auto()
+    OTHER = enum.auto()
+
+
+_FSDP_STEPS = {"foreach_all_gather": Wrapper.GATHERING, "foreach_reduce": Wrapper.REDUCING}
+
+
+@functools.cache
+def _owner_of_file(path: str) -> str:
+    path = path.replace("\\", "/")
+    if path.endswith("torch/_dynamo/eval_frame.py"):
+        return "dynamo"
+    if "torch/distributed/fsdp/" in path or path.endswith("torch/distributed/ddp.py"):
+        return "wrapper"
+    return "torch" if "/torch/" in path else ""
+
+
+def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
+    """What lies between the running op and the start of its pass.
+
+    That is any wrapper that runs the op, whether the user has disabled compiling there, and the
+    variables of the outermost call of a compiled function. Those last as long as that call.
+    """
+    wrapper, disabled, compiled, callee = None, False, None, ""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        owner = _owner_of_file(code.co_filename)
+        if owner == "wrapper":
+            wrapper = _FSDP_STEPS.get(code.co_name, wrapper or Wrapper.OTHER)
+        elif owner == "dynamo" and code.co_name == "compile_wrapper":
+            compiled = frame.f_locals if inductor_options(frame.f_locals) is not None else compiled
+        elif owner == "dynamo" and code.co_name == "_fn" and not callee and compiled is None:
+            disabled = True  # torch also disables its own code that it compiles by other means
+        elif starts_backward(code):
+            break
+        frame, callee = frame.f_back, owner
+    return wrapper, disabled, compiled
+
+
+def inductor_options(variables: dict[str, Any]) -> dict[str, Any] | None:
+    """The options of a call of a compiled function. Backends that fuse nothing have none."""
+    options: dict[str, Any] | None = variables["self"].compiler_config
+    return options
 
 
 def starts_backward(code: CodeType) -> bool:
@@ -197,6 +310,10 @@ def is_inferring_dtensor_shape() -> bool:
     """DTensor runs each op once on fake tensors of the global shape, to find that of the result."""
     fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     return fake is not None and _called_from("_sharding_prop.py")
+
+
+def is_resizing_for_fsdp() -> bool:
+    return _called_from("alloc_storage", "free_storage")
 
 
 def is_making_causal_bias() -> bool:

@@ -32,10 +32,12 @@ from op_cost_tracer.torch._abstract import (
     tensors_in,
 )
 from op_cost_tracer.torch._effect import Effect, OpResult
-from op_cost_tracer.torch._tape import Tape
+from op_cost_tracer.torch._tape import Tape, TracedOp
 from op_cost_tracer.torch._user_tensors import UserTensors
+from op_cost_tracer.torch.distributed.copies import Copies
 from op_cost_tracer.torch.rules import collectives
 from op_cost_tracer.torch.rules.arithmetic import OpCall, info, rule_by_kind
+from op_cost_tracer.torch.rules.loops import loop_of
 from op_cost_tracer.torch.rules.products import RULES, allows_tf32
 from op_cost_tracer.torch.rules.traffic import ALIASES, FREE, mutated_names, traffic
 
@@ -47,7 +49,7 @@ class Recorder(_compat.DispatchMode):
     def __init__(self, tape: Tape, user_tensors: UserTensors, rules: RuleSet) -> None:
         super().__init__()
         self.tape, self.user_tensors, self.rules = tape, user_tensors, rules
-        self.distributed = False
+        self.distributed, self.copies = False, Copies(user_tensors)
         self._budget = _values.BUDGET
         self._effects: dict[Any, Effect] = {}
         self._full_precision: dict[Work, Work] = {}
@@ -68,11 +70,17 @@ class Recorder(_compat.DispatchMode):
             return _compat.make_subclass(CausalBias, func(*args, device=META))
         for kind in types:
             if kind is not AbstractTensor and _compat.is_traceable_wrapper_subclass_type(kind):
+                with _compat.no_function_mode():
+                    updating = bool(self.tape.optimizers)
+                    self.copies.read_placements(_names(func)[1], args, in_optimizer=updating)
                 return NotImplemented  # a DTensor, say, which comes back as ops on plain tensors
         with _compat.no_function_mode():
             if self._is_composite(func):
                 with self:
                     return _compat.call_composite(func, *args, **kwargs)
+            if func.namespace == "fsdp":
+                with self:
+                    return _compat.call_cpu_kernel(func, *args, **kwargs)
             if func is aten.convolution_backward.default and self._needs_two_kernels(args[-1]):
                 rest = self._run(func, (*args[:-1], [False, *args[-1][1:]]), kwargs)
                 return self._run(func, (*args[:-1], [True, False, False]), kwargs)[0], *rest[1:]
@@ -98,7 +106,7 @@ class Recorder(_compat.DispatchMode):
 
     def refuse(self, what: str) -> NoReturn:
         raise DataDependentError(
-            f"trace: {self.tape.here()[2]} needs the values in a tensor ({what}), but a trace has "
+            f"trace: {self.tape.here().line} needs the values in a tensor ({what}), but a trace has "
             "only shapes. Use torch.where or a mask in place of the branch or the selection, or "
             "give the size as a Python number."
         ) from None
@@ -145,17 +153,31 @@ class Recorder(_compat.DispatchMode):
                 self._effects[key] = effect
 
         tape = self.tape
-        scope, phase, line = tape.here()
+        scope, phase, line, graph, wrapper = tape.here()
         work = effect.work or _NO_WORK
         if work.matmul_flops and work.dtype == "float32" and not allows_tf32(effect.name):
             work = self._without_tf32(work)
-        op = Op(effect.name, work, [], [], scope.layer, phase, line)
+        labels = scope.layer, phase, line
+        op = TracedOp(
+            effect.name,
+            work,
+            [],
+            [],
+            *labels,
+            scope=scope,
+            graph=graph,
+            wrapper=wrapper,
+            loop=effect.loop,
+        )
         result = self._make_results(effect.results, op, tensors, abstracts)
-        if effect.work is not None and scope is not tape.silent:
+        if effect.work is not None and (wrapper or not scope.silent):
             op.inputs = [abstracts[index].buffer.allocation.value for index in effect.read]
             op.outputs += [abstracts[index].buffer.allocation.value for index in effect.mutated]
             tape.ops.append(op)
-            tape.scopes.append(scope)
+            if self.copies.axes:
+                changed = [abstracts[index] for index in effect.mutated]
+                made = [t for t in tensors_in(result) if type(t) is AbstractTensor]
+                self.copies.follow(op, abstracts, changed + made)
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             tape.assume(NO_OVERFLOW)  # the op's `found_inf` flag stays a known zero
         elif effect.small or effect.mutated:
@@ -285,13 +307,15 @@ class Recorder(_compat.DispatchMode):
         reads = {id(metas[index]): 0 for index in mutated} | reads
         work = dataclasses.replace(work, reads=tuple(reads.values()), traffic=work.traffic or moved)
         read = tuple(positions[key] for key in reads)
-        return Effect(full_name, work, results, read, mutated, small), reusable
+        is_torchs = func.namespace == "aten" and full_name not in self.rules.user_rules
+        loop = loop_of(call, func.tags) if is_torchs else None
+        return Effect(full_name, work, results, read, mutated, small, loop), reusable
 
     def _explain(self, name: str, error: Exception) -> Exception:
         text = str(error)
         if "fake impl" in text or ("Meta" in text and isinstance(error, NotImplementedError)):
             return NotImplementedError(
-                f"trace: {name}, at {self.tape.here()[2]}, has no meta kernel to give the shapes "
+                f"trace: {name}, at {self.tape.here().line}, has no meta kernel to give the shapes "
                 "of its results. Add one with torch.library.register_fake."
             )
         return error
@@ -315,7 +339,7 @@ class Recorder(_compat.DispatchMode):
                 return found(call)
             if parts := self._decomposed(func, call, args, kwargs):
                 return parts
-        return self.rules.unknown_work(_op_info(name, func, call), self.tape.here()[2])
+        return self.rules.unknown_work(_op_info(name, func, call), self.tape.here().line)
 
     def _decomposed(
         self, func: _compat.OpOverload, call: OpCall, args: Sequence[Any], kwargs: dict[str, Any]
@@ -353,7 +377,9 @@ class Recorder(_compat.DispatchMode):
         if not abstract.buffer.known or abstract.values is None:
             self.refuse(what)
         if abstract.buffer.known is Known.FROM_DATA:
-            self.tape.assume(f"{self.tape.here()[2]} depends on values, and followed those given.")
+            self.tape.assume(
+                f"{self.tape.here().line} depends on values, and followed those given."
+            )
         return abstract.values
 
 

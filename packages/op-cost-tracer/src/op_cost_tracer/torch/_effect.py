@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from op_cost_tracer._graph.work import Work
 from op_cost_tracer.torch._abstract import Geometry
+from op_cost_tracer.torch.rules.loops import Loop
 
 
 class OpResult(NamedTuple):
@@ -22,3 +23,4 @@ class Effect(NamedTuple):
     read: tuple[int, ...]  # positions among the operands
     mutated: tuple[int, ...]
     small: bool  # worth computing, if the operands are known
+    loop: Loop | None = None

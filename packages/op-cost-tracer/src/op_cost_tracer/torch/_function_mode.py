@@ -24,6 +24,7 @@ from op_cost_tracer.torch._abstract import (
 )
 from op_cost_tracer.torch._attention import fused_attention
 from op_cost_tracer.torch._dispatch_mode import Recorder
+from op_cost_tracer.torch.distributed.fsdp import ResizableStorage
 
 Tensor = torch.Tensor
 ITEM = "Floats read with .item() have no value in a trace. They are taken to be finite."
@@ -64,7 +65,9 @@ class FunctionMode(TorchFunctionMode):
             Tensor.__format__: self._format,
             Tensor.__repr__: lambda tensor, **_: repr(self.user_tensors.abstract(tensor)),
             Tensor.__deepcopy__: _copy,
+            Tensor.grad.__get__: lambda tensor: self.user_tensors.replace(tensor).grad,
             Tensor.grad.__set__: self._set_grad,
+            Tensor.untyped_storage: self._storage,
             Tensor.data.__set__: self.user_tensors.rebind,
             _compat.pack_padded_sequence: self._pack,
             _compat.is_mask_left_aligned: lambda *_: False,  # avoids the fast path
@@ -111,7 +114,7 @@ class FunctionMode(TorchFunctionMode):
                 return max(branches, key=self.recorder.tape.rehearse)()
         if func.name() != "flex_attention":
             raise NotImplementedError(
-                f"trace: {self.recorder.tape.here()[2]} uses the higher-order op {func.name()}. "
+                f"trace: {self.recorder.tape.here().line} uses the higher-order op {func.name()}. "
                 "Call its body in a region(name, repeat=trips) instead."
             )
         self.recorder.tape.assume(FLEX)
@@ -165,10 +168,17 @@ class FunctionMode(TorchFunctionMode):
             return func(values, *args, **kwargs)
 
     def _set_grad(self, tensor: torch.Tensor, grad: Any) -> None:
+        tensor = self.user_tensors.replace(tensor)
         old = tensor.grad
-        if old is not None and old is not grad and not hasattr(old, "__tensor_flatten__"):
-            self.user_tensors.release(old)
+        if old is not None and old is not grad:
+            for plain in _compat.plain_tensors(old):
+                self.user_tensors.release(plain)
         tensor.grad = grad
+
+    def _storage(self, tensor: torch.Tensor) -> Any:
+        if _compat.is_resizing_for_fsdp():
+            return ResizableStorage(self.user_tensors.abstract(tensor))
+        return tensor.untyped_storage()
 
     def _pack(self, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
         """Pack by slicing, as torch's own backward pass would read the sizes straight from memory."""

@@ -47,7 +47,7 @@ class ReachableObjects:
             if id(item) in self._seen or depth > _DEEPEST:
                 continue
             self._seen[id(item)] = item
-            if isinstance(item, _STATEFUL):
+            if isinstance(item, _STATEFUL) or _compat.is_wrapper_state(item):
                 owned, depth = True, 0
                 if isinstance(item, Module):
                     self._found.append((name, item))

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -16,9 +16,14 @@ from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.program import Lifetime
 from op_cost_tracer._graph.work import Kind, Work
 from op_cost_tracer.torch import _compat
-from op_cost_tracer.torch._compat import checkpoint_id, next_node, running_node
+from op_cost_tracer.torch._compat import Wrapper, checkpoint_id, next_node, running_node
 
+if TYPE_CHECKING:
+    from op_cost_tracer.torch.rules.loops import Loop
+
+Axis = tuple[int, int]  # a group of ranks, by its size and the distance between neighbours
 ALIVE = sys.maxsize
+_GRAPH = "op_cost_graph"
 _LIBRARIES = re.compile(
     r"[/\\](torch|einops|opt_einsum|jaxtyping|op_cost_tracer)[/\\](?!.*(test_|examples))|"
     r"[/\\](contextlib|functools|threading)\.py$|^<frozen"
@@ -33,17 +38,14 @@ class Allocation(Lifetime):
 class CallScope:
     """One call of a module, or one entry into a region."""
 
-    __slots__ = (
-        *("_region", "checkpoint", "density", "first_node"),
-        *("fused", "layer", "module", "parent", "repeat"),
-    )
-
     def __init__(self, parent: CallScope | None, layer: str, module: str | None = None) -> None:
         self.parent, self.layer = parent, layer
         # The path of the innermost module around it.
         self.module: str | None = parent.module if module is None and parent else module
         self.first_node, self.checkpoint = next_node(), checkpoint_id()
         self.repeat, self.density, self.fused = 1, 1.0, False
+        self.replayed = False  # it is a block whose ops count for other blocks, or those for it
+        self.silent = False  # another scope counts its ops
         self._region: RegionContext | None = None
 
     def region(self) -> RegionContext:
@@ -56,6 +58,13 @@ class CallScope:
             )
         return self._region
 
+    def outside_replay(self) -> CallScope:
+        """The scope that counts a block's hooks, which run even where the block does not."""
+        found, scope = self, self
+        while scope.parent is not None:
+            found, scope = scope.parent if scope.replayed else found, scope.parent
+        return found
+
     def within(self, other: CallScope) -> bool:
         scope: CallScope | None = self
         while scope is not None and scope is not other:
@@ -63,21 +72,47 @@ class CallScope:
         return scope is other
 
 
+@dataclass(eq=False)
+class CompiledGraph:
+    """Code that is compiled together, in its forward and its backward pass."""
+
+    launcher: str = "compiled"
+
+
+class Place(NamedTuple):
+    """Where the running code is."""
+
+    scope: CallScope
+    phase: str
+    line: str
+    graph: CompiledGraph | None
+    wrapper: Wrapper | None
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class TracedOp(Op):
+    scope: CallScope
+    graph: CompiledGraph | None
+    wrapper: Wrapper | None
+    loop: Loop | None
+    varies: frozenset[Axis] = frozenset()  # see distributed/copies.py
+
+
 class Tape:
     """The ops and allocations of one traced call, and the stack of scopes while it runs."""
 
-    def __init__(self) -> None:
-        self.ops: list[Op] = []
-        self.scopes: list[CallScope] = []  # the scope of each op
+    def __init__(self, *, compiled: bool = False) -> None:
+        """With `compiled`, the whole call is taken to be under `torch.compile`."""
+        self.ops: list[TracedOp] = []
         self.allocations: list[Allocation] = []
         self.assumptions: dict[str, None] = {}
         self.top = CallScope(None, "")
         self.owners: dict[int, str] = {}  # the module path of each parameter, by id
         self.optimizers: list[torch.optim.Optimizer] = []  # those whose step is running
         self.open = True
-        self.silent = CallScope(None, "")  # for autograd nodes whose ops another scope counts
         self._stack: list[tuple[CallScope, int]] = [(self.top, -1)]  # scope, autograd node
-        self._origins: dict[int, tuple[CallScope, str]] = {}  # scope and line, by autograd node
+        self._origins: dict[int, Place] = {}  # by autograd node
+        self._whole_call: dict[str, Any] | None = {} if compiled else None
         self._differentiated = False
         self._libraries: dict[str, bool] = {}
         self._lines: dict[tuple[Any, int], str] = {}
@@ -110,7 +145,6 @@ class Tape:
     def restart(self, name: str) -> None:
         """Forget the ops so far. What they left in memory counts as an argument of this name."""
         self.ops.clear()
-        self.scopes.clear()
         self.allocations[:] = [a for a in self.allocations if a.last == ALIVE]
         for allocation in self.allocations:
             if allocation.producer is not None:
@@ -123,7 +157,7 @@ class Tape:
         with torch.no_grad():
             fn()
         flops = sum(op.work.matmul_flops + op.work.other_flops for op in self.ops[ops:])
-        del self.ops[ops:], self.scopes[ops:]
+        del self.ops[ops:]
         self.allocations[allocations:] = [
             a for a in self.allocations[allocations:] if not a.producer
         ]
@@ -131,7 +165,7 @@ class Tape:
 
     def label(self, name: str) -> Op:
         """The producer of a buffer that no kernel writes."""
-        return Op(name, Work(Kind.VIEW, ""), [], [], self.here()[0].layer)
+        return Op(name, Work(Kind.VIEW, ""), [], [], self.here().scope.layer)
 
     def push(self, scope: CallScope) -> None:
         node = running_node()
@@ -140,46 +174,71 @@ class Tape:
     def pop(self) -> None:
         self._stack.pop()
 
-    def note(self, node: int, scope: CallScope, line: str) -> None:
-        self._origins[node] = scope, line
+    def silence(self, node: int) -> None:
+        """Leave out the ops of an autograd node in a replayed block."""
+        place = self.here()
+        scope = CallScope(place.scope, place.scope.layer)
+        scope.silent = place.scope.replayed = True
+        self._origins[node] = place._replace(scope=scope, line="")
 
-    def here(self) -> tuple[CallScope, str, str]:
-        """The scope, phase and line of the code that is running."""
+    def here(self) -> Place:
         scope, entered_by = self._stack[-1]
         line, recomputing = self._read_stack()
         node = running_node()
+        graph, wrapper = self._compiled_graph()
         phase = "forward"
         if node is not None:
             self._differentiated = True
             phase = "recompute" if recomputing else "backward"
             number = _compat.node_number(node)
-            origin, origin_line = self._origin(node, number)
+            origin = self._origin(node, number)
             if entered_by != number:
-                scope, checkpoint = origin, origin.checkpoint
+                scope, checkpoint = origin.scope, origin.scope.checkpoint
                 # A recomputation starts again from where the checkpoint was called.
                 while recomputing and checkpoint and scope.checkpoint == checkpoint:
                     scope = scope.parent or self.top
-            line = line if recomputing and line else origin_line or line
-        elif self._differentiated and scope.module is None and not torch.is_grad_enabled():
-            phase = "other"
-        if self.optimizers and not torch.is_grad_enabled() and node is None:
-            phase = "other"
-        line = line or "(unknown)"
-        self._origins.setdefault(next_node() - 1, (scope, line))
-        return scope, phase, line
+            line = line if recomputing and line else origin.line or line
+            graph = None if wrapper else origin.graph or graph
+        elif _compat.in_backward():  # a callback at its end
+            phase = "backward"
+        elif not torch.is_grad_enabled():
+            after_backward = self._differentiated and scope.module is None
+            phase = "other" if after_backward or self.optimizers else phase
+        place = Place(scope, phase, line or "(unknown)", graph, wrapper)
+        self._origins.setdefault(next_node() - 1, place)
+        return place
 
-    def _origin(self, node: Any, number: int) -> tuple[CallScope, str]:
+    def _compiled_graph(self) -> tuple[CompiledGraph | None, Wrapper | None]:
+        """A call of compiled code keeps its graph among its variables, until eager code breaks it."""
+        wrapper, disabled, call = _compat.read_callers()
+        options = _compat.inductor_options(call) if call is not None else None
+        if self._whole_call is not None and _compat.in_backward():
+            self._whole_call[_GRAPH] = None
+        elif call is None:
+            call = self._whole_call
+        if call is None:
+            return None, wrapper
+        if wrapper or disabled:
+            call[_GRAPH] = None
+        elif call.get(_GRAPH) is None:
+            replays = options and options.get("triton.cudagraphs")
+            call[_GRAPH] = CompiledGraph("graph" if replays else "compiled")
+        return call[_GRAPH], wrapper
+
+    def _origin(self, node: Any, number: int) -> Place:
+        scope = self.top
         if type(node).__name__ == "AccumulateGrad":
-            return CallScope(self.top, self.owners.get(id(node.variable), "")), ""
+            scope = CallScope(self.top, self.owners.get(id(node.variable), ""))
+            return Place(scope, "forward", "", None, None)
         # A few nodes, such as those of a view that was changed in place, have no op of their own.
         for near in (number, number - 1, number + 1, number - 2, number + 2):
-            if near in self._origins:
-                scope, line = self._origins[near]
+            if (place := self._origins.get(near)) is not None:
                 # The node of a custom function is older than the modules that it calls.
-                while scope.parent and scope.first_node > near:
+                scope = place.scope
+                while scope.parent and scope.first_node > near and not scope.silent:
                     scope = scope.parent
-                return scope, line
-        return self.top, ""
+                return place._replace(scope=scope)
+        return Place(scope, "forward", "", None, None)
 
     def _read_stack(self) -> tuple[str, bool]:
         """The user's innermost line, and whether a checkpoint is running its function again."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import inspect
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 from torch.nn.modules import module as module_hooks
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -23,19 +23,23 @@ from torch.optim.optimizer import (
 
 from op_cost_tracer._analysis.attribution import analyse
 from op_cost_tracer._graph.nodes import Graph
-from op_cost_tracer._graph.program import Lifetime, Program
+from op_cost_tracer._graph.program import Program
 from op_cost_tracer._graph.regions import watcher
 from op_cost_tracer._graph.registry import RuleSet, declare_built_in
 from op_cost_tracer._public.report import Report, as_report
-from op_cost_tracer._software.software import Software, SoftwareLike, resolve_software
+from op_cost_tracer._software.software import SoftwareLike, resolve_software
 from op_cost_tracer._util.garbage import gc_paused
 from op_cost_tracer.torch import _compat
 from op_cost_tracer.torch._abstract import AbstractTensor, tensors_in
 from op_cost_tracer.torch._dispatch_mode import Recorder
 from op_cost_tracer.torch._function_mode import FunctionMode
+from op_cost_tracer.torch._order import in_device_order
 from op_cost_tracer.torch._state import ReachableObjects
-from op_cost_tracer.torch._tape import ALIVE, CallScope, Tape
+from op_cost_tracer.torch._tape import CallScope, Tape
 from op_cost_tracer.torch._user_tensors import UserTensors
+from op_cost_tracer.torch.distributed import fsdp
+from op_cost_tracer.torch.distributed.ddp import TracedReducer
+from op_cost_tracer.torch.inductor.kernels import fuse_compiled
 from op_cost_tracer.torch.replay.blocks import Replay, check_repeat
 from op_cost_tracer.torch.replay.regions import Regions
 from op_cost_tracer.torch.rules.collectives import world_size
@@ -44,6 +48,10 @@ from op_cost_tracer.torch.rules.products import RULES
 declare_built_in([f"aten.{name}{suffix}" for name in RULES for suffix in ("", "_")])
 
 EAGER = "PyTorch runs op by op: only fused regions keep their intermediates on chip."
+COMPILED = (
+    "Compiled code is fused, and saves for its backward pass, by Inductor's rules. It is taken to "
+    "have no graph breaks but those at FSDP's hooks and at torch.compiler.disable."
+)
 FIRST_STEP = (
     "The optimiser made its state in this step. In later ones that state is in memory from the "
     "start: trace a function that takes two steps to see their peak."
@@ -92,9 +100,9 @@ def trace(
 
     def traced(*args: Any, **kwargs: Any) -> Report:
         rules = RuleSet(strict=strict)
-        report = TracedCall(rules, blocks).report(module_or_fn, args, kwargs)
+        report = TracedCall(rules, blocks, chosen).report(module_or_fn, args, kwargs)
         rules.warn()
-        return dataclasses.replace(report, software=chosen)
+        return report
 
     return traced
 
@@ -110,8 +118,11 @@ class _WatchedForward(functools.partial[Any]):
 class TracedCall:
     """One call of a traced function."""
 
-    def __init__(self, rules: RuleSet, repeat: tuple[Any, ...]) -> None:
-        self.tape, self.state = Tape(), ReachableObjects()
+    def __init__(
+        self, rules: RuleSet, repeat: tuple[Any, ...], software: SoftwareLike = "torch-eager"
+    ) -> None:
+        self.software = resolve_software(software)
+        self.tape, self.state = Tape(compiled=self.software.compiles), ReachableObjects()
         self.user_tensors = UserTensors(self.tape)
         self.recorder = Recorder(self.tape, self.user_tensors, rules)
         self.function_mode = FunctionMode(self.recorder)
@@ -122,12 +133,11 @@ class TracedCall:
         self._entered = self.regions.modules
         self._had_state = False
         self._called: set[int] = set()
+        self._fsdp_groups: list[Any] = []
 
     def report(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
         with gc_paused(), _compat.unset_fake_temporarily():
-            return as_report(
-                analyse(self._program(fn, args, kwargs)), Software.named("torch-eager")
-            )
+            return as_report(analyse(self._program(fn, args, kwargs)), self.software)
 
     def _program(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -160,16 +170,28 @@ class TracedCall:
                     self.tape.owners.setdefault(id(tensor), state.paths[id(module)])
         for key, (name, tensor) in state.tensors.items():
             if key not in user_tensors.names and type(tensor) is not AbstractTensor:
-                user_tensors.names[key] = name
+                self._name(tensor, name)
                 user_tensors.remember(tensor)
                 if not tensor.is_leaf:  # a backward pass would use up the user's graph
                     user_tensors.replaced[key] = None
                 elif tensor.grad is not None:
-                    user_tensors.names[id(tensor.grad)] = f"{name}.grad"
+                    self._name(tensor.grad, f"{name}.grad")
         self.replay.attach(roots)
         for root in roots:
             for module in root.modules():
                 self._watch_forward(module)
+                self._adapt_wrapper(module)
+
+    def _adapt_wrapper(self, module: Module) -> None:
+        if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
+            TracedReducer(module, self.recorder)
+        for group in _compat.fsdp_groups(module):
+            _compat.allow_meta(group)
+            self._fsdp_groups.append(group)
+
+    def _name(self, tensor: torch.Tensor, name: str) -> None:
+        for part in (tensor, *_compat.plain_tensors(tensor)):
+            self.user_tensors.names[id(part)] = name
 
     def _watch_forward(self, module: Module) -> None:
         """Name the layer even if `forward` is called directly, which skips a module's hooks.
@@ -205,20 +227,13 @@ class TracedCall:
 
     def _mark_roles(self, tensors: list[Any], role: str) -> None:
         for tensor in tensors:
-            if hasattr(tensor, "__tensor_flatten__"):
-                self._mark_roles(_inner_tensors(tensor), role)
-            else:
-                self.user_tensors.abstract(tensor).buffer.allocation.value.role = role
+            for plain in _compat.plain_tensors(tensor):
+                self.user_tensors.abstract(plain).buffer.allocation.value.role = role
 
     def _hold(self, tensor: torch.Tensor) -> None:
         """Count a tensor, with its gradient, as in memory whether or not an op reads it."""
-        if hasattr(tensor, "__tensor_flatten__"):
-            names = self.user_tensors.names
-            for inner in _inner_tensors(tensor):
-                names[id(inner)] = names.get(id(tensor), "constant")
-                self._hold(inner)
-        elif type(tensor) is not AbstractTensor:
-            self.user_tensors.stand_in(tensor)
+        for plain in _compat.plain_tensors(tensor):
+            self.user_tensors.abstract(plain)
         if tensor.is_leaf and tensor.grad is not None:
             self._hold(tensor.grad)
 
@@ -254,7 +269,10 @@ class TracedCall:
         for span in self.regions.open:
             if span.depth == len(self._entered):
                 span.blocks.append(module)
-        parent, path = self.tape.here()[0], self.state.paths.get(id(module), type(module).__name__)
+        parent, path = (
+            self.tape.here().scope,
+            self.state.paths.get(id(module), type(module).__name__),
+        )
         if parent.module is None or f"{path}/".startswith(f"{parent.module}/".lstrip("/")):
             layer = f"{parent.layer}/{path[len(parent.module or '') :].lstrip('/')}".strip("/")
         else:
@@ -276,7 +294,7 @@ class TracedCall:
             for tensor in _state_tensors(optimizer):
                 self._hold(tensor)
         self._had_state = bool(optimizer.state)
-        parent = self.tape.here()[0]
+        parent = self.tape.here().scope
         self.tape.push(CallScope(parent, parent.layer or "optimizer"))
         self.tape.optimizers.append(optimizer)
 
@@ -294,29 +312,31 @@ class TracedCall:
         tape = self.tape
         parameters = self._used_parameters()
         self._mark_roles(parameters, "weights")
+        fsdp.mark_roles(tape)
+        copies = self.recorder.copies
+        devices = world_size() if self.recorder.distributed or copies.model_axes else 1
+        for op in tape.ops:
+            scope = op.scope.outside_replay() if op.wrapper else op.scope
+            op.region = scope.region()._replace(launcher=op.graph.launcher if op.graph else "eager")
+            op.shards = copies.shards(op, devices) if op.work.matmul_flops else 1
+        # This changes lifetimes, which the blocks that did not run then copy.
+        kernels = fuse_compiled(tape) if any(op.graph for op in tape.ops) else None
         names = self.replay.finish()
-        for op, scope in zip(tape.ops, tape.scopes, strict=True):
-            op.region = scope.region()
         self.regions.finish()
         for op in tape.ops if names else ():
             for old, new in names.items():
                 if op.layer == old or op.layer.startswith(old + "/"):
                     op.layer = new + op.layer[len(old) :]
-        lifetimes: list[Lifetime] = list(tape.allocations)
-        for life in lifetimes:
-            if life.last == ALIVE:
-                life.last, life.returned = len(tape.ops), life.producer is not None
-        devices = world_size() if self.recorder.distributed else 1
         fn = fn.func if isinstance(fn, functools.partial) else fn
         return Program(
             name=str(getattr(fn, "__name__", type(fn).__name__)),
-            graph=Graph(nodes=list(tape.ops)),
+            graph=Graph(nodes=list(in_device_order(tape, kernels))),
             mesh={"world": devices} if devices > 1 else {},
             params=sum(parameter.numel() for parameter in parameters),
             unknown_ops=self.recorder.rules.unknown,
-            assumptions=[EAGER, *tape.assumptions],
+            assumptions=[COMPILED if kernels else EAGER, *tape.assumptions],
             doubts=self.recorder.rules.doubts,
-            lifetimes=lifetimes,
+            lifetimes=list(tape.allocations),
         )
 
     def _used_parameters(self) -> list[Any]:
@@ -331,13 +351,12 @@ class TracedCall:
                 found |= own
                 for tensor in (*own.values(), *root.buffers()):
                     self._hold(tensor)
+        for group in self._fsdp_groups:
+            for sharded, gathered in _compat.sharded_parameters(group):
+                if found.pop(id(gathered), None) is not None:
+                    found[id(sharded)] = sharded
+                    self._hold(sharded)
         return list(found.values())
-
-
-def _inner_tensors(wrapper: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors inside a wrapper subclass, such as a `DTensor`."""
-    parts = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
-    return [part for part in parts if torch.is_tensor(part)]
 
 
 def _state_tensors(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -29,9 +29,8 @@ class UserTensors:
         self.tape = tape
         self.names: dict[int, str] = {}
         self.arguments: set[int] = set()
-        self.used: dict[
-            int, tuple[Any, AbstractTensor]
-        ] = {}  # by id; held so that the id is not reused
+        # By id. Each tensor is held, so that its id is not used again.
+        self.used: dict[int, tuple[Any, AbstractTensor]] = {}
         # What calls get in place of a tensor. None asks for a detached copy on first use.
         self.replaced: dict[int, Any] = {}
         self._geometries: dict[Any, Geometry] = {}
@@ -39,6 +38,7 @@ class UserTensors:
         self._storages: dict[int, AbstractStorage] = {}
         self._states: dict[int, tuple[Any, ...]] = {}
         self._reshaped: list[tuple[Any, ...]] = []
+        self._wrapped: list[tuple[Any, str, Any]] = []
 
     def geometry_of(self, tensor: torch.Tensor, device: torch.device) -> Geometry:
         key = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, device
@@ -57,7 +57,7 @@ class UserTensors:
     def check_dense(self, tensor: torch.Tensor) -> None:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NotImplementedError(
-                f"trace: {self.tape.here()[2]} uses a sparse, nested or quantised tensor, whose "
+                f"trace: {self.tape.here().line} uses a sparse, nested or quantised tensor, whose "
                 "size its shape does not give. Trace the dense or padded form."
             )
 
@@ -127,7 +127,7 @@ class UserTensors:
         old, new = self.abstract(tensor), self.abstract(data)
         if old.geometry.type != new.geometry.type:
             raise NotImplementedError(
-                f"trace: {self.tape.here()[2]} sets .data to another shape or dtype. Do that "
+                f"trace: {self.tape.here().line} sets .data to another shape or dtype. Do that "
                 "before the trace."
             )
         if old.buffer is not new.buffer and id(tensor) not in self.arguments:
@@ -155,6 +155,19 @@ class UserTensors:
             self.replaced[id(tensor)] = tensor.detach().requires_grad_()
         return self.replaced[id(tensor)]
 
+    def new_leaf(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Replace a leaf by one with the same data, gradient and hooks, but its own autograd node."""
+        leaf = self.replaced[id(tensor)] = tensor.detach().requires_grad_()
+        leaf.grad = tensor.grad
+        before, after = (getattr(tensor, name) or {} for name in _compat.TENSOR_HOOKS)
+        for hook in before.values():
+            leaf.register_hook(hook)
+        for hook in after.values():
+            leaf.register_post_accumulate_grad_hook(lambda _, hook=hook: hook(tensor))
+        self.names[id(leaf)] = self.names.get(id(tensor), "constant")
+        self.tape.owners[id(leaf)] = self.tape.owners.get(id(tensor), "")
+        return leaf
+
     def remember(self, tensor: torch.Tensor) -> None:
         """Save what autograd may change in a tensor before the dispatch mode sees any op on it."""
         if type(tensor) is not AbstractTensor and id(tensor) not in self._states:
@@ -163,10 +176,14 @@ class UserTensors:
             hooks = [dict(getattr(tensor, name) or ()) for name in _compat.TENSOR_HOOKS]
             grad = tensor.grad if leaf else None
             self._states[id(tensor)] = tensor, leaf, tensor.requires_grad, grad, version, hooks
+            self._wrapped += [(tensor, *pair) for pair in _compat.inner_tensors(tensor).items()]
 
     def restore(self) -> None:
         for arguments in reversed(self._reshaped):
             _compat.restride(*arguments)
+        for wrapper, name, inner in self._wrapped:
+            if getattr(wrapper, name) is not inner:
+                setattr(wrapper, name, inner)
         for tensor, leaf, requires_grad, grad, version, hooks in self._states.values():
             if leaf:
                 if not tensor.is_leaf and not _compat.is_view(tensor):

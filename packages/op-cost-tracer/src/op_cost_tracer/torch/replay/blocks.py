@@ -24,11 +24,7 @@ from op_cost_tracer.torch._abstract import Geometry, map_tensors, tensors_in
 from op_cost_tracer.torch._compat import checkpoint_id, next_node, running_node
 from op_cost_tracer.torch._dispatch_mode import Recorder
 from op_cost_tracer.torch._state import ReachableObjects
-from op_cost_tracer.torch._tape import (
-    ALIVE,
-    Allocation,
-    CallScope,
-)
+from op_cost_tracer.torch._tape import Allocation, CallScope
 
 _LISTS = (ModuleList, Sequential, ModuleDict)
 _NUMBERING = re.compile(r"(^|_)(idx|index|id|i|number|num|depth)$")
@@ -89,7 +85,7 @@ class _Template:
     needed: list[bool]  # for each operand, then each parameter: whether it gets a gradient
     results: Any  # what the block returned, with a `_BlockResult` for each tensor
     made: list[Allocation]  # the results
-    kept: list[Allocation]  # all else that outlived the call
+    others: list[Allocation]  # all else that the call made
     skipped: list[_Skipped] = field(default_factory=list)
 
 
@@ -134,7 +130,8 @@ class _Stack:
         template, recomputing = self.template, running_node() is not None
         if recomputing:
             if index == 1 and template:
-                self.tape.here()[0].repeat = template.scope.repeat
+                scope = self.tape.here().scope
+                scope.repeat, scope.replayed = template.scope.repeat, True
             skips = index in self.left_out
         else:
             # One checkpoint around several blocks recomputes them together, so they must all run.
@@ -162,7 +159,7 @@ class _Stack:
         output = forward(*args, **kwargs)
         if template.skipped and self._products(first_op) != template.products:
             raise UnlikeBlocks(
-                f"trace: {template.scope.layer} and {self.tape.here()[0].layer} are built alike "
+                f"trace: {template.scope.layer} and {self.tape.here().scope.layer} are built alike "
                 "but do different work, so one cannot stand for the other. Leave repeat out."
             )
         return output
@@ -185,7 +182,7 @@ class _Stack:
             tensors = [*operands, *self.blocks[1].parameters()]
             if not _is_plain(output) or any(hasattr(t, "__tensor_flatten__") for t in tensors):
                 return output
-            born = [a for a in tape.allocations[first:] if a.producer and a.last == ALIVE]
+            born = [a for a in tape.allocations[first:] if a.producer]
             places = {id(tensor): index for index, tensor in enumerate(operands)}
             made = [
                 user_tensors.abstract(t).buffer.allocation for t in results if id(t) not in places
@@ -202,10 +199,11 @@ class _Stack:
                 ),
                 output,
             )
-        kept = [allocation for allocation in born if allocation not in made]
-        scope, given = tape.here()[0], given[: len(operands)]
+        others = [allocation for allocation in born if allocation not in made]
+        scope, given = tape.here().scope, given[: len(operands)]
+        scope.replayed = True
         self.template = _Template(
-            signature, self._products(first_op), scope, given, needed, described, made, kept
+            signature, self._products(first_op), scope, given, needed, described, made, others
         )
         self.replay.templates.append(self.template)
         return output
@@ -226,7 +224,7 @@ class _Stack:
         node = next_node()
         made = _Skip.apply(self.recorder, new, record, *wanted)
         # Autograd sums gradients as this node returns them. The template's sums count for those.
-        tape.note(node, tape.silent, "")
+        tape.silence(node)
         if not again:
             record.results = [abstract.buffer.allocation for abstract in made]
             template.skipped.append(record)
@@ -283,8 +281,9 @@ class Replay:
         tape, names = self.recorder.tape, {}
         for template in self.templates:
             for skipped in template.skipped:
-                for original in template.kept:
-                    tape.copy(original, skipped.forward, _mirrored(original, skipped))
+                for original in template.others:
+                    if (last := _mirrored(original, skipped)) >= skipped.forward:
+                        tape.copy(original, skipped.forward, last)
             # A block's operands and results are real, but it does not hold on to them.
             ends = [
                 (mine, _mirrored(original, skipped))

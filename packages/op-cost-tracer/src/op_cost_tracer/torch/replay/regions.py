@@ -36,12 +36,9 @@ class _RepeatedRegion:
     end: int = 0
     carry: Allocation | None = None  # the first activation that it is given
     saved: set[Allocation] = field(default_factory=set)  # what autograd saves for backward
-    omitted_gradients: list[Value] = field(
-        default_factory=list
-    )  # gradients that the first iteration omits
-    siblings: list[tuple[Any, list[Any]]] = field(
-        default_factory=list
-    )  # parameters of other iterations
+    omitted_gradients: list[Value] = field(default_factory=list)  # by the first iteration
+    # Each parameter, with those of the other iterations.
+    siblings: list[tuple[Any, list[Any]]] = field(default_factory=list)
     gradients: list[Allocation] = field(default_factory=list)  # of the other iterations
     blocks: list[Any] = field(default_factory=list)  # the outermost modules that it calls
 
@@ -74,7 +71,7 @@ class Regions:
     @contextlib.contextmanager
     def enter(self, name: str, region: Region) -> Iterator[None]:
         tape = self.tape
-        parent = tape.here()[0]
+        parent = tape.here().scope
         scope = CallScope(parent, f"{parent.layer}/{name}".lstrip("/"))
         scope.repeat, scope.fused, scope.density = region.repeat, region.fused, region.density
         tape.push(scope)
@@ -170,8 +167,8 @@ class Regions:
         for span in self._spans:
             steps = [
                 step
-                for step, scope in enumerate(self.tape.scopes)
-                if step >= span.end and scope.within(span.scope)
+                for step, op in enumerate(self.tape.ops)
+                if step >= span.end and op.scope.within(span.scope)
             ]
             extras = self._forward(span, [self.tape.ops[step] for step in steps])
             if steps:

@@ -78,7 +78,8 @@ _per_output(
     slice_scatter stack take threshold threshold_backward tril tril_indices triu triu_indices
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d _unsafe_index where zero zeros zeros_like
-    _efficientzerotensor _pack_padded_sequence _chunk_cat max_unpool2d max_unpool3d equal""",
+    _efficientzerotensor _pack_padded_sequence _chunk_cat max_unpool2d max_unpool3d equal
+    split_with_sizes_copy""",
 )
 _per_output(1, "_amp_update_scale")
 _per_output(1, "abs div exp log maximum minimum mul neg reciprocal relu sigmoid sign sqrt tanh")

@@ -29,23 +29,27 @@ def world_size() -> int:
     return int(torch.distributed.get_world_size()) if ready else 1
 
 
+def axis_of(group: Any) -> tuple[int, int]:
+    """A group's size, and the distance between neighbours in it."""
+    ranks = sorted(torch.distributed.get_process_group_ranks(group))
+    return len(ranks), ranks[1] - ranks[0] if len(ranks) > 1 else 1
+
+
 def collective_work(call: OpCall) -> Work | None:
     kind = next((op for word, op in _KINDS.items() if word in call.name.replace("_", "")), None)
     if kind is None:
         return None
-    c10d = torch.distributed.distributed_c10d
     group = _compat.process_group(
         call.args["group_name" if "group_name" in call.args else "process_group"]
     )
-    ranks = sorted(c10d.get_process_group_ranks(group))
+    size, stride = axis_of(group)
     sent = [arg for name, arg in call.args.items() if not name.startswith("out")]
     payload = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(sent))
     if kind == "all_gather":
-        payload *= len(ranks)
+        payload *= size
     # A device mesh describes each of its groups as "mesh_<axis>".
     axis = "world" if group.group_desc in ("default_pg", "undefined") else group.group_desc
-    stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
-    transfer = Transfer(kind, (axis.removeprefix("mesh_"),), len(ranks), stride, payload)
+    transfer = Transfer(kind, (axis.removeprefix("mesh_"),), size, stride, payload)
     return collective(transfer, call.dtype)
 
 
