@@ -9,6 +9,7 @@ from op_cost_tracer._options.mesh import batch_ways
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._options.presets import PRESETS
 from op_cost_tracer._steps.api import pieces_of, report_of
+from op_cost_tracer._steps.assemble import assemble
 
 pytestmark = pytest.mark.one_version
 
@@ -50,11 +51,44 @@ def assert_alike(found, expected, share):
 def test_the_pieces_add_up_to_the_whole_trace(seed):
     model, options = draw(seed)
     pieces = pieces_of(model, PRESETS[model], options)
-    # At the end of a step, the whole trace casts all layers' gradients before it sends any, and
-    # updates all weights before it gathers any. Frameworks work in buckets, as the pieces do.
-    sends_at_the_end = "dp" in options.mesh and (options.accumulate > 1 or options.zero > 0)
-    share = 0.035 if sends_at_the_end else 0.01
-    assert_alike(report_of(model, pieces, options), whole_report(pieces.arch, options), share)
+    assert_alike(report_of(model, pieces, options), whole_report(pieces.arch, options), 0.01)
+
+
+@pytest.mark.parametrize("zero", [0, pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("accumulate", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_they_do_when_replicas_send_more_than_they_compute(zero, accumulate):
+    choices = {"mesh": {"dp": 8}, "zero": zero, "accumulate": accumulate}
+    options = Options(mode="train", batch=16, seq=512, **choices)
+    pieces = pieces_of("", PRESETS["qwen3-30b-a3b"], options)
+    assert_alike(report_of("", pieces, options), whole_report(pieces.arch, options), 0.01)
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"mesh": {"fsdp": 8}, "optimizer": "adamw-8bit"},
+        {"mesh": {"pp": 4, "ep": 2}, "zero": 1, "accumulate": 4},
+        pytest.param({"mesh": {"dp": 8}, "zero": 2, "optimizer": "muon"}, marks=pytest.mark.slow),
+        pytest.param({"mesh": {"tp": 2}, "lora": 8, "accumulate": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_an_outline_and_the_least_state_bound_a_step_closely(choices):
+    options = Options(mode="train", batch=8, seq=1024, **choices)
+    pieces = pieces_of("", PRESETS["deepseek-v3"], options)
+    outline, whole = assemble(pieces, options, outline=True), assemble(pieces, options)
+    assert (len(outline.traced), len(whole.traced)) == (3, 4)  # it lacks the dense layer
+    least = outline.peak_memory + pieces.least_state(options)
+    assert 0.85 * whole.peak_memory < least <= whole.peak_memory
+
+
+def test_a_share_of_a_weight_is_not_taken_for_a_batch():
+    # Each device sums 67 of a matrix's 4,096 rows, and 67 is the first choice for a marker.
+    options = Options(mode="train", batch=62, mesh={"dp": 62}, zero=2)
+    resized, traced = (
+        report_of("", pieces_of("", PRESETS["llama-3-8b"], options, resizes=resizes), options)
+        for resizes in (True, False)
+    )
+    assert_alike(resized, traced, 0.002)
 
 
 @pytest.mark.parametrize("seed", seeds(5, 25))

@@ -203,6 +203,13 @@ def test_advice_keeps_the_scheme_of_a_quantised_checkpoint(op_cost):
     assert "It fits with --lora 16 (" in text
 
 
+def test_a_miss_by_the_reserve_alone_names_the_reserve(op_cost):
+    # 24.5 GB of weights and cache, on a card with 25.3 GB.
+    command = "report", "llama-3-8b", "--mode=decode", "--batch=16", "--seq=4k", "--hardware=4090"
+    text = " ".join(op_cost(*command)[1].split())
+    assert "Its arrays would fit, but not with the 1.6 GB" in text and "largest part" not in text
+
+
 def test_fit_says_what_is_too_large_and_which_flags_help(op_cost):
     command = "fit", "llama-3-70b", "--mode=decode", "--hardware=l40s", "--devices=1"
     text = " ".join(op_cost(*command)[1].split())

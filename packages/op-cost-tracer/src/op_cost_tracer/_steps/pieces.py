@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import jax
 
-from op_cost_tracer._analysis.attribution import analyse
 from op_cost_tracer._analysis.stage_memory import Buffers
 from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.program import Program
@@ -93,7 +92,7 @@ class Pieces:
         def read() -> reading.Update:
             model = self._model(own, name, layers, has_table=has_table)
             call = programs.update_call(model, clears=self.keeps_totals(options, name))
-            return reading.read_update(call, analyse(plain_program(*call)), layers)
+            return reading.read_update(call, plain_program(*call), layers)
 
         return self._once(("update", name, layers, has_table, repr(own)), read)
 

@@ -108,7 +108,20 @@ def _buffers(
     return Buffers(kept), Buffers(working), Buffers(made)
 
 
-def read_update(call: Call, costs: StepCosts, layers: int) -> Update:
+def in_buckets(program: Program) -> Program:
+    """Change a program so that what its update sends and receives takes no memory.
+
+    Frameworks send gradients and weights in small buckets, and store what comes back in place.
+    """
+    for node in program.graph.nodes:
+        if node.layer == "gradient_sum" or (node.layer, node.name) == ("optimizer", "all_gather"):
+            for value in set(node.outputs) - set(program.graph.outputs):
+                value.bytes = 0
+    return program
+
+
+def read_update(call: Call, program: Program, layers: int) -> Update:
+    costs = analyse(program)
     # By itself it has no backward pass, so the trace took it for a forward one.
     kernels, collectives, tasks = costs._step.routine
     routine = Routine(
@@ -117,8 +130,7 @@ def read_update(call: Call, costs: StepCosts, layers: int) -> Update:
         tasks,
     )
     params, gradients, state = call.args
-    # Gradients are summed in buckets, each in the place of its own totals.
-    temporaries = (b for b in costs.at_peak if b.kind == "temporary" and b.layer != "gradient_sum")
+    temporaries = (b for b in analyse(in_buckets(program)).at_peak if b.kind == "temporary")
     return Update(
         routine,
         [row._replace(phase="other") for row in costs._ops],
