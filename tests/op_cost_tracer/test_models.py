@@ -177,9 +177,13 @@ def run(name, devices=None, **choices):
         array = random.normal(0, 0.3, spec.shape) if floats else random.integers(0, 96, spec.shape)
         return array.astype(spec.dtype)
 
-    args = list(jax.tree.map(fill, step.args))
+    def zeros(spec):
+        return np.zeros(spec.shape, spec.dtype)
+
+    # The size of a training step's state depends on the mesh, so it takes no random numbers.
+    state = step.args[1] if options.mode == "train" else None
+    args = [jax.tree.map(zeros if arg is state else fill, arg) for arg in step.args]
     if options.mode == "train":
-        args[1] = jax.tree.map(np.zeros_like, args[1])
         # A ring's device i gets pieces i and 2n - 1 - i of each sequence.
         ring = sizes.get("cp", 1)
         pieces = np.arange(8).reshape(2 * ring, -1)

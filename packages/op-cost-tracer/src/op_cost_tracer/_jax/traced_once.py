@@ -47,7 +47,9 @@ def traced_once(fn: Callable[..., Any], /, *arrays: Any, **static: Hashable) -> 
     if key not in traces:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             shapes = [jax.ShapeDtypeStruct(s, dtype, weak_type=weak) for s, dtype, weak in types]
-            traced = jax.jit(functools.partial(fn, **static)).trace(*tree.unflatten(shapes))
+            traced = jax.jit(functools.partial(fn, **static)).trace(
+                *jax.tree.unflatten(tree, shapes)
+            )
         traces[key] = plain_jaxpr(traced), traced.out_tree
     jaxpr, results = traces[key]
     return results.unflatten(_call.bind(*leaves, jaxpr=jaxpr))

@@ -271,7 +271,10 @@ def _product(
             copy = narrow.Scaled(*map(whole.get, _COPY)) if _COPY[0] in whole else None
             return matmul(x, matrix, cast, copy, sizes)
         matrix = matrix.astype(form.dtype)
-        return x @ matrix if sizes is None else lax.ragged_dot(x, matrix, sizes)
+        if sizes is not None:
+            return lax.ragged_dot(x, matrix, sizes)
+        # The `@` operator is jitted, and would be traced again for each mesh.
+        return lax.dot_general(x, matrix, (((x.ndim - 1,), (0,)), ((), ())))
 
 
 def _gathered(stored: Params, gathers: _Gathers, dtype: str) -> Params:

@@ -63,7 +63,7 @@ class Accumulator:
             self._reduced, gradients, {key: self._weights[key] for key in outer}
         )
         with gradient_sum():
-            add = functools.partial(_add, several=self._model.options.accumulate > 1)
+            add = functools.partial(traced_once, _add, several=self._model.options.accumulate > 1)
             outer = jax.tree.map(add, outer, gradients)
         return y, to_x, outer | {"layers": layers}
 

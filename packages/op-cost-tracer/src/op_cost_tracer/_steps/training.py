@@ -132,6 +132,6 @@ class Trainer:
 def _update(
     params: Params, gradients: Params, state: Any, name: str, matrices: tuple[bool, ...]
 ) -> tuple[Params, Any]:
-    optimizer = make_optimizer(name, jax.tree.structure(params).unflatten(matrices))
+    optimizer = make_optimizer(name, jax.tree.unflatten(jax.tree.structure(params), matrices))
     updates, state = optimizer.update(gradients, state, params)
     return optax.apply_updates(params, updates), state
