@@ -131,7 +131,7 @@ def planning():
     yield Row(
         "DeepSeek-V3 on 2,048 H100s",
         _seconds(lambda: fit("deepseek-v3", "--devices=2048", "--seq=4k")),
-        under=60,
+        under=15,
     )
     yield Row(
         "its RAM",
