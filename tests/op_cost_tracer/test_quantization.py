@@ -141,5 +141,7 @@ def test_a_hub_id_brings_its_quantisation_file(tmp_path, monkeypatch):
         return tmp_path / name
 
     monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    errors = SimpleNamespace(GatedRepoError=PermissionError)
+    monkeypatch.setitem(sys.modules, "huggingface_hub.errors", errors)
     stored = weight_bytes(decode("nvidia/Llama-3-8B-FP8"))
     assert stored == pytest.approx(2 * PARAMS - PROJECTIONS, rel=1e-6)
