@@ -71,7 +71,7 @@ class AbstractStorage:
 
     def __init__(self, tape: Tape, allocation: Allocation) -> None:
         self.tape, self.allocation, self.known = tape, allocation, Known.NO
-        self.varies: frozenset[Axis] = frozenset()  # see distributed/copies.py
+        self.varies: frozenset[Axis] = frozenset()  # see _copies.py
 
     def __del__(self) -> None:
         self.tape.free(self.allocation)

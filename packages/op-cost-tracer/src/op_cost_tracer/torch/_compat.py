@@ -10,7 +10,9 @@ import contextlib
 import enum
 import functools
 import itertools
+import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
@@ -87,6 +89,18 @@ def no_mkldnn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_mkldnn_enabled(enabled)
+
+
+@contextlib.contextmanager
+def fused_optimizers_on_meta() -> Iterator[None]:
+    """Let an optimiser with `fused=True` take meta parameters."""
+    names, name = vars(sys.modules["torch.optim.optimizer"]), "_get_fused_kernels_supported_devices"
+    supported = names[name]
+    names[name] = lambda: [*supported(), "meta"]
+    try:
+        yield
+    finally:
+        names[name] = supported
 
 
 # Tensors and modules
@@ -220,6 +234,10 @@ def allow_meta(group: Any) -> None:
     group._validate_no_meta_params = lambda: None
 
 
+def offloads(group: Any) -> bool:
+    return any(parameter.offload_to_cpu for parameter in group.fsdp_params)
+
+
 def sharded_parameters(group: Any) -> list[tuple[Tensor, Tensor | None]]:
     """Each parameter of an FSDP group, with its gathered form if a step has made one."""
     return [(p.sharded_param, getattr(p, "_unsharded_param", None)) for p in group.fsdp_params]
@@ -260,12 +278,13 @@ _FSDP_STEPS = {"foreach_all_gather": Wrapper.GATHERING, "foreach_reduce": Wrappe
 
 @functools.cache
 def _owner_of_file(path: str) -> str:
-    path = path.replace("\\", "/")
+    is_torchs = path.startswith(torch.__path__[0] + os.sep)
+    path = path.replace(os.sep, "/")
     if path.endswith("torch/_dynamo/eval_frame.py"):
         return "dynamo"
-    if "torch/distributed/fsdp/" in path or path.endswith("torch/distributed/ddp.py"):
+    if "torch/distributed/fsdp/" in path or path.endswith("tracer/torch/distributed/ddp.py"):
         return "wrapper"
-    return "torch" if "/torch/" in path else ""
+    return "torch" if is_torchs and not path.endswith("nn/modules/module.py") else ""
 
 
 def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
@@ -292,9 +311,9 @@ def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
 
 
 def inductor_options(variables: dict[str, Any]) -> dict[str, Any] | None:
-    """The options of a call of a compiled function. Backends that fuse nothing have none."""
-    options: dict[str, Any] | None = variables["self"].compiler_config
-    return options
+    """The options of a call of a compiled function. With another backend, it has none."""
+    backend = torch._dynamo.eval_frame.innermost_backend(variables["callback"])
+    return backend.config if isinstance(backend, torch._TorchCompileInductorWrapper) else None
 
 
 def starts_backward(code: CodeType) -> bool:
@@ -314,6 +333,15 @@ def is_inferring_dtensor_shape() -> bool:
 
 def is_resizing_for_fsdp() -> bool:
     return _called_from("alloc_storage", "free_storage")
+
+
+def is_allocating_for_fsdp() -> bool:
+    return _called_from("_fsdp_collectives.py", "_fsdp_param.py")
+
+
+def came_from_constructing_ddp(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(f.f_code.co_name == "_verify_param_shape_across_processes" for f, _ in frames)
 
 
 def is_making_causal_bias() -> bool:

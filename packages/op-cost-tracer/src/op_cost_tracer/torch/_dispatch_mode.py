@@ -31,10 +31,10 @@ from op_cost_tracer.torch._abstract import (
     reshape_in_place,
     tensors_in,
 )
+from op_cost_tracer.torch._copies import Copies
 from op_cost_tracer.torch._effect import Effect, OpResult
 from op_cost_tracer.torch._tape import Tape, TracedOp
 from op_cost_tracer.torch._user_tensors import UserTensors
-from op_cost_tracer.torch.distributed.copies import Copies
 from op_cost_tracer.torch.rules import collectives
 from op_cost_tracer.torch.rules.arithmetic import OpCall, info, rule_by_kind
 from op_cost_tracer.torch.rules.loops import loop_of
@@ -170,7 +170,7 @@ class Recorder(_compat.DispatchMode):
             loop=effect.loop,
         )
         result = self._make_results(effect.results, op, tensors, abstracts)
-        if effect.work is not None and (wrapper or not scope.silent):
+        if effect.work is not None and scope is not tape.silent:
             op.inputs = [abstracts[index].buffer.allocation.value for index in effect.read]
             op.outputs += [abstracts[index].buffer.allocation.value for index in effect.mutated]
             tape.ops.append(op)

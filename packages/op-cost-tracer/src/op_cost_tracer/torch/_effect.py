@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from op_cost_tracer._graph.work import Work
 from op_cost_tracer.torch._abstract import Geometry
-from op_cost_tracer.torch.rules.loops import Loop
+from op_cost_tracer.torch._tape import Loop
 
 
 class OpResult(NamedTuple):

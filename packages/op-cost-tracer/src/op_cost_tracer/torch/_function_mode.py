@@ -55,10 +55,12 @@ class FunctionMode(TorchFunctionMode):
         super().__init__()
         self.recorder, self.user_tensors = recorder, recorder.user_tensors
         self.swaps: list[Callable[[Any], Any]] = []  # each may replace any tensor argument
+        self.fsdp_on_meta = False
         self.after_backward: list[Callable[[], None]] = []
         self._handlers: dict[Any, Callable[..., Any]] = {
             torch.nn.functional.scaled_dot_product_attention: fused_attention,
             torch.tensor: _tensor,
+            torch.empty: self._empty,
             torch.isin: self._isin,
             **{func: functools.partial(self._beam_test, func) for func in _BEAM_ANSWERS},
             Tensor.item: self._item,
@@ -179,6 +181,12 @@ class FunctionMode(TorchFunctionMode):
         if _compat.is_resizing_for_fsdp():
             return ResizableStorage(self.user_tensors.abstract(tensor))
         return tensor.untyped_storage()
+
+    def _empty(self, *args: Any, **kwargs: Any) -> Any:
+        """FSDP allocates on its mesh's device, and a gradient must be on that of its parameter."""
+        if self.fsdp_on_meta and _compat.is_allocating_for_fsdp():
+            kwargs["device"] = "meta"
+        return torch.empty(*args, **kwargs)
 
     def _pack(self, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
         """Pack by slicing, as torch's own backward pass would read the sizes straight from memory."""

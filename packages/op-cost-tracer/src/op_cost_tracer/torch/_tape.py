@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,9 +17,6 @@ from op_cost_tracer._graph.program import Lifetime
 from op_cost_tracer._graph.work import Kind, Work
 from op_cost_tracer.torch import _compat
 from op_cost_tracer.torch._compat import Wrapper, checkpoint_id, next_node, running_node
-
-if TYPE_CHECKING:
-    from op_cost_tracer.torch.rules.loops import Loop
 
 Axis = tuple[int, int]  # a group of ranks, by its size and the distance between neighbours
 ALIVE = sys.maxsize
@@ -44,8 +41,6 @@ class CallScope:
         self.module: str | None = parent.module if module is None and parent else module
         self.first_node, self.checkpoint = next_node(), checkpoint_id()
         self.repeat, self.density, self.fused = 1, 1.0, False
-        self.replayed = False  # it is a block whose ops count for other blocks, or those for it
-        self.silent = False  # another scope counts its ops
         self._region: RegionContext | None = None
 
     def region(self) -> RegionContext:
@@ -57,13 +52,6 @@ class CallScope:
                 fused, outer.repeat * self.repeat, outer.density * self.density
             )
         return self._region
-
-    def outside_replay(self) -> CallScope:
-        """The scope that counts a block's hooks, which run even where the block does not."""
-        found, scope = self, self
-        while scope.parent is not None:
-            found, scope = scope.parent if scope.replayed else found, scope.parent
-        return found
 
     def within(self, other: CallScope) -> bool:
         scope: CallScope | None = self
@@ -77,6 +65,14 @@ class CompiledGraph:
     """Code that is compiled together, in its forward and its backward pass."""
 
     launcher: str = "compiled"
+
+
+class Loop(NamedTuple):
+    """An op as a loop that a compiler can fuse with others."""
+
+    size: int  # the elements that it visits
+    rows: int = 0  # how many results a reduction has
+    inner: bool = False  # each result comes from a row in memory, which a kernel can use again
 
 
 class Place(NamedTuple):
@@ -95,7 +91,7 @@ class TracedOp(Op):
     graph: CompiledGraph | None
     wrapper: Wrapper | None
     loop: Loop | None
-    varies: frozenset[Axis] = frozenset()  # see distributed/copies.py
+    varies: frozenset[Axis] = frozenset()  # see _copies.py
 
 
 class Tape:
@@ -110,6 +106,7 @@ class Tape:
         self.owners: dict[int, str] = {}  # the module path of each parameter, by id
         self.optimizers: list[torch.optim.Optimizer] = []  # those whose step is running
         self.open = True
+        self.silent = CallScope(None, "")  # for autograd nodes whose ops another scope counts
         self._stack: list[tuple[CallScope, int]] = [(self.top, -1)]  # scope, autograd node
         self._origins: dict[int, Place] = {}  # by autograd node
         self._whole_call: dict[str, Any] | None = {} if compiled else None
@@ -175,11 +172,7 @@ class Tape:
         self._stack.pop()
 
     def silence(self, node: int) -> None:
-        """Leave out the ops of an autograd node in a replayed block."""
-        place = self.here()
-        scope = CallScope(place.scope, place.scope.layer)
-        scope.silent = place.scope.replayed = True
-        self._origins[node] = place._replace(scope=scope, line="")
+        self._origins[node] = Place(self.silent, "forward", "", None, None)
 
     def here(self) -> Place:
         scope, entered_by = self._stack[-1]
@@ -235,7 +228,7 @@ class Tape:
             if (place := self._origins.get(near)) is not None:
                 # The node of a custom function is older than the modules that it calls.
                 scope = place.scope
-                while scope.parent and scope.first_node > near and not scope.silent:
+                while scope.parent and scope.first_node > near:
                     scope = scope.parent
                 return place._replace(scope=scope)
         return Place(scope, "forward", "", None, None)

@@ -9,6 +9,7 @@ import inspect
 import sys
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,13 +31,13 @@ from op_cost_tracer._public.report import Report, as_report
 from op_cost_tracer._software.software import SoftwareLike, resolve_software
 from op_cost_tracer._util.garbage import gc_paused
 from op_cost_tracer.torch import _compat
-from op_cost_tracer.torch._abstract import AbstractTensor, tensors_in
+from op_cost_tracer.torch._abstract import tensors_in
 from op_cost_tracer.torch._dispatch_mode import Recorder
 from op_cost_tracer.torch._function_mode import FunctionMode
 from op_cost_tracer.torch._order import in_device_order
 from op_cost_tracer.torch._state import ReachableObjects
 from op_cost_tracer.torch._tape import CallScope, Tape
-from op_cost_tracer.torch._user_tensors import UserTensors
+from op_cost_tracer.torch._user_tensors import UserTensors, is_traced
 from op_cost_tracer.torch.distributed import fsdp
 from op_cost_tracer.torch.distributed.ddp import TracedReducer
 from op_cost_tracer.torch.inductor.kernels import fuse_compiled
@@ -51,6 +52,10 @@ EAGER = "PyTorch runs op by op: only fused regions keep their intermediates on c
 COMPILED = (
     "Compiled code is fused, and saves for its backward pass, by Inductor's rules. It is taken to "
     "have no graph breaks but those at FSDP's hooks and at torch.compiler.disable."
+)
+OFFLOAD = (
+    "FSDP's CPUOffloadPolicy is not followed: the shards and their update count as on the device, "
+    "and the copies to the host take no time."
 )
 FIRST_STEP = (
     "The optimiser made its state in this step. In later ones that state is in memory from the "
@@ -154,6 +159,13 @@ class TracedCall:
                 result = fn(*args, **kwargs)
                 tape.open = False
             del result
+        except RuntimeError as error:
+            if not _compat.came_from_constructing_ddp(error):
+                raise
+            raise ValueError(
+                "trace: the traced call constructs a DistributedDataParallel. Wrap the model before "
+                "the trace. If it uses replicate(), also call it once, under torch.no_grad()."
+            ) from None
         finally:
             tape.open = False
             state.restore()
@@ -169,7 +181,7 @@ class TracedCall:
                 for _, tensor in _compat.own_tensors(module):
                     self.tape.owners.setdefault(id(tensor), state.paths[id(module)])
         for key, (name, tensor) in state.tensors.items():
-            if key not in user_tensors.names and type(tensor) is not AbstractTensor:
+            if key not in user_tensors.names and not is_traced(tensor):
                 self._name(tensor, name)
                 user_tensors.remember(tensor)
                 if not tensor.is_leaf:  # a backward pass would use up the user's graph
@@ -186,8 +198,12 @@ class TracedCall:
         if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
             TracedReducer(module, self.recorder)
         for group in _compat.fsdp_groups(module):
-            _compat.allow_meta(group)
             self._fsdp_groups.append(group)
+            if _compat.offloads(group):
+                self.recorder.rules.doubt(OFFLOAD)
+            if any(sharded.is_meta for sharded, _ in _compat.sharded_parameters(group)):
+                _compat.allow_meta(group)
+                self.function_mode.fsdp_on_meta = True
 
     def _name(self, tensor: torch.Tensor, name: str) -> None:
         for part in (tensor, *_compat.plain_tensors(tensor)):
@@ -248,8 +264,8 @@ class TracedCall:
             ):
                 stack.enter_context(handle)
             stack.callback(watcher.reset, watcher.set(self.regions.enter))
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(_compat.fused_optimizers_on_meta())
+            _keep_compiler_off(stack)
             # Autograd would run a GPU's backward pass on another thread, which is not traced.
             with (
                 torch.autograd.set_multithreading_enabled(False),
@@ -316,8 +332,8 @@ class TracedCall:
         copies = self.recorder.copies
         devices = world_size() if self.recorder.distributed or copies.model_axes else 1
         for op in tape.ops:
-            scope = op.scope.outside_replay() if op.wrapper else op.scope
-            op.region = scope.region()._replace(launcher=op.graph.launcher if op.graph else "eager")
+            launcher = op.graph.launcher if op.graph else "eager"
+            op.region = op.scope.region()._replace(launcher=launcher)
             op.shards = copies.shards(op, devices) if op.work.matmul_flops else 1
         # This changes lifetimes, which the blocks that did not run then copy.
         kernels = fuse_compiled(tape) if any(op.graph for op in tape.ops) else None
@@ -357,6 +373,26 @@ class TracedCall:
                     found[id(sharded)] = sharded
                     self._hold(sharded)
         return list(found.values())
+
+
+def _keep_compiler_off(stack: contextlib.ExitStack) -> None:
+    """Until the stack closes, compiled code runs op by op, for the trace to fuse afterwards."""
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
+    if "torch._dynamo" in sys.modules:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return
+    # Setting the stance imports the compiler, which takes seconds. So that waits for its first use.
+    original = torch.compile
+
+    def compile_lazily(*args: Any, **kwargs: Any) -> Any:
+        if torch.compile is compile_lazily:
+            torch.compile = original
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return original(*args, **kwargs)
+
+    torch.compile = compile_lazily
+    stack.callback(setattr, torch, "compile", original)
 
 
 def _state_tensors(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

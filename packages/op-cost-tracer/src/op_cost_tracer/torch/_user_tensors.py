@@ -24,6 +24,11 @@ from op_cost_tracer.torch._tape import Tape
 from op_cost_tracer.torch._values import is_followed
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether the trace made this tensor. To hold on to it would keep it in memory."""
+    return all(type(plain) is AbstractTensor for plain in _compat.plain_tensors(tensor))
+
+
 class UserTensors:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
@@ -159,6 +164,7 @@ class UserTensors:
         """Replace a leaf by one with the same data, gradient and hooks, but its own autograd node."""
         leaf = self.replaced[id(tensor)] = tensor.detach().requires_grad_()
         leaf.grad = tensor.grad
+        vars(leaf).update(vars(tensor) | vars(leaf))
         before, after = (getattr(tensor, name) or {} for name in _compat.TENSOR_HOOKS)
         for hook in before.values():
             leaf.register_hook(hook)
@@ -170,7 +176,7 @@ class UserTensors:
 
     def remember(self, tensor: torch.Tensor) -> None:
         """Save what autograd may change in a tensor before the dispatch mode sees any op on it."""
-        if type(tensor) is not AbstractTensor and id(tensor) not in self._states:
+        if id(tensor) not in self._states and not is_traced(tensor):
             leaf = tensor.is_leaf
             version = None if tensor.is_inference() else _compat.version(tensor)
             hooks = [dict(getattr(tensor, name) or ()) for name in _compat.TENSOR_HOOKS]

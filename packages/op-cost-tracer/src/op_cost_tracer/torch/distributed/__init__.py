@@ -1,1 +1,1 @@
-"""What a trace does for FSDP2, DDP and `DTensor`, beyond recording their collectives."""
+"""What a trace does for FSDP2 and DDP, beyond recording their collectives."""

@@ -74,6 +74,7 @@ class TracedReducer:
     set_runtime_stats_and_log = _rebuild_buckets = prepare_for_forward
 
     def prepare_for_backward(self, _: Any) -> None:
+        self._allocate()
         self._reducing = True
 
     def _on_gradient(self, parameter: Tensor) -> None:

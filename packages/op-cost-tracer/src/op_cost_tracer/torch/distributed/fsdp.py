@@ -8,7 +8,7 @@ from op_cost_tracer.torch._abstract import AbstractTensor
 from op_cost_tracer.torch._compat import Wrapper
 from op_cost_tracer.torch._tape import ALIVE, Tape, TracedOp
 
-_ROLES = {Wrapper.GATHERING: "weights", Wrapper.REDUCING: "gradients"}
+_ROLES: dict[Wrapper | None, str] = {Wrapper.GATHERING: "weights", Wrapper.REDUCING: "gradients"}
 
 
 class ResizableStorage:
@@ -44,7 +44,8 @@ def moved_by_streams(ops: Sequence[TracedOp]) -> dict[int, int]:
     reduce-scatter on its stream holds up nothing until the next one, or the end of the pass.
     """
     moved: dict[int, int] = {}
-    copied_out, trailing, scattered = None, [], False
+    trailing: list[int] = []
+    copied_out, scattered = None, False
     for position, op in enumerate(ops):
         if op.wrapper is Wrapper.REDUCING and scattered and op.name != "aten._chunk_cat":
             if op.work.transfer is None or trailing:

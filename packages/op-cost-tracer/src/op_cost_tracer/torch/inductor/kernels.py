@@ -7,14 +7,14 @@ that loop over the same elements join into one kernel, which runs when its last 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from op_cost_tracer._graph.nodes import Op, Value
-from op_cost_tracer.torch._tape import Allocation, Tape, TracedOp
+from op_cost_tracer.torch._tape import Allocation, Loop, Tape, TracedOp
 from op_cost_tracer.torch.inductor.nodes import Node, Version, nodes_of
 from op_cost_tracer.torch.inductor.saving import saved_results
-from op_cost_tracer.torch.rules.loops import Loop
 
 _MOST_READS = 4  # Inductor's realize_reads_threshold, for a result that has several users
 
@@ -163,23 +163,27 @@ def _set_lifetimes(
         users, producer = touching.get(allocation.value), allocation.producer
         if isinstance(producer, TracedOp) and producer.graph:
             if allocation.value not in seen_outside:
-                own[allocation.value], allocation.last = allocation, -1
+                own[allocation.value] = allocation
+                allocation.last, allocation.freed_in_backward = -1, False
             if users:
                 allocation.first = users[0].position
         if users and users[-1].position > allocation.last:
             allocation.last = users[-1].position
             allocation.freed_in_backward = users[-1].nodes[-1].unit.phase == "backward"
-    for kernel in kernels:
+    for previous, kernel in itertools.pairwise(kernels):
+        # What a fused region has just written would seem never to leave it, if it ended there.
+        fresh = previous.writes if previous.loop or previous.nodes[0].op.region.fused else []
         if kernel.loop is not None:
-            _write_in_place(kernel, own, touching)
+            spare = [own[value] for value in kernel.reads if value in own and value not in fresh]
+            _write_in_place(kernel, spare, touching)
 
 
 def _write_in_place(
-    kernel: FusedKernel, own: dict[Value, Allocation], touching: dict[Value, list[FusedKernel]]
+    kernel: FusedKernel, operands: list[Allocation], touching: dict[Value, list[FusedKernel]]
 ) -> None:
     """A kernel writes a new result over an operand of its size that nothing else needs."""
     sizes = [value.bytes for value in kernel.writes if touching[value][0] is kernel]
-    for value in kernel.reads:
-        if value in own and touching[value][-1] is kernel and value.bytes in sizes:
-            sizes.remove(value.bytes)
-            own[value].last = kernel.position - 1
+    for operand in operands:
+        if touching[operand.value][-1] is kernel and operand.bytes in sizes:
+            sizes.remove(operand.bytes)
+            operand.last = kernel.position - 1

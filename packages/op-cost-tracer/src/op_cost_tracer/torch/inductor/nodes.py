@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from op_cost_tracer._graph.nodes import Value
-from op_cost_tracer.torch._tape import CompiledGraph, Tape, TracedOp
-from op_cost_tracer.torch.rules.loops import Loop
+from op_cost_tracer.torch._tape import CompiledGraph, Loop, Tape, TracedOp
 
 _RANDOM = ("aten.bernoulli", "aten.rand", "aten.normal", "aten.uniform")
 
@@ -89,9 +88,9 @@ def nodes_of(tape: Tape) -> list[Node]:
 
     ends = {node.unit[:2]: node.position for node in nodes}
     for allocation in tape.allocations:
-        version = current.get(allocation.value)
-        if version and version.maker and not allocation.freed_in_backward:
-            version.held = allocation.last > ends[version.maker.unit[:2]] or not allocation.producer
+        final = current.get(allocation.value)
+        if final and final.maker and not allocation.freed_in_backward:
+            final.held = allocation.last > ends[final.maker.unit[:2]] or not allocation.producer
     return nodes
 
 

@@ -130,8 +130,7 @@ class _Stack:
         template, recomputing = self.template, running_node() is not None
         if recomputing:
             if index == 1 and template:
-                scope = self.tape.here().scope
-                scope.repeat, scope.replayed = template.scope.repeat, True
+                self.tape.here().scope.repeat = template.scope.repeat
             skips = index in self.left_out
         else:
             # One checkpoint around several blocks recomputes them together, so they must all run.
@@ -201,7 +200,6 @@ class _Stack:
             )
         others = [allocation for allocation in born if allocation not in made]
         scope, given = tape.here().scope, given[: len(operands)]
-        scope.replayed = True
         self.template = _Template(
             signature, self._products(first_op), scope, given, needed, described, made, others
         )
@@ -265,7 +263,9 @@ class Replay:
                     break
         for blocks in groups.values():
             own = [id(parameter) for block in blocks for parameter in block.parameters()]
-            if len(blocks) > 4 and own and len(own) == len(set(own)):
+            # FSDP's hooks would run even for a block that does not, with no work to hide behind.
+            sharded = any(map(_compat.fsdp_groups, blocks[0].modules()))
+            if len(blocks) > 4 and own and len(own) == len(set(own)) and not sharded:
                 self._taken.update(id(module) for block in blocks for module in block.modules())
                 _Stack(self, blocks)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from op_cost_tracer.torch._tape import Loop
 from op_cost_tracer.torch.rules.arithmetic import OpCall
 
 # Those that torch does not tag as pointwise, or as reductions.
@@ -23,12 +24,6 @@ _REDUCTIONS = frozenset(
     """_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
     mse_loss""".split()  # noqa: SIM905
 )
-
-
-class Loop(NamedTuple):
-    size: int  # the elements that it visits
-    rows: int = 0  # how many results a reduction has
-    inner: bool = False  # each result comes from a row in memory, which a kernel can use again
 
 
 def loop_of(call: OpCall, tags: Any) -> Loop | None:
