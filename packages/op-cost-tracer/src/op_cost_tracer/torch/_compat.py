@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import itertools
 import os
 import sys
@@ -274,9 +273,9 @@ class Wrapper(enum.Enum):
 
 
 _FSDP_STEPS = {"foreach_all_gather": Wrapper.GATHERING, "foreach_reduce": Wrapper.REDUCING}
+_owners: dict[str, str] = {}  # by file; a plain dict, since each op looks at every frame
 
 
-@functools.cache
 def _owner_of_file(path: str) -> str:
     is_torchs = path.startswith(torch.__path__[0] + os.sep)
     path = path.replace(os.sep, "/")
@@ -284,7 +283,9 @@ def _owner_of_file(path: str) -> str:
         return "dynamo"
     if "torch/distributed/fsdp/" in path or path.endswith("tracer/torch/distributed/ddp.py"):
         return "wrapper"
-    return "torch" if is_torchs and not path.endswith("nn/modules/module.py") else ""
+    if path.endswith("torch/autograd/graph.py"):
+        return "autograd"
+    return "torch" if is_torchs and not path.endswith("nn/modules/module.py") else "user"
 
 
 def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
@@ -297,14 +298,17 @@ def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        owner = _owner_of_file(code.co_filename)
+        path = code.co_filename
+        owner = _owners.get(path) or _owners.setdefault(path, _owner_of_file(path))
         if owner == "wrapper":
             wrapper = _FSDP_STEPS.get(code.co_name, wrapper or Wrapper.OTHER)
-        elif owner == "dynamo" and code.co_name == "compile_wrapper":
-            compiled = frame.f_locals if inductor_options(frame.f_locals) is not None else compiled
-        elif owner == "dynamo" and code.co_name == "_fn" and not callee and compiled is None:
-            disabled = True  # torch also disables its own code that it compiles by other means
-        elif starts_backward(code):
+        elif owner == "dynamo":
+            if code.co_name == "compile_wrapper" and inductor_options(frame.f_locals) is not None:
+                compiled = frame.f_locals
+            # torch also disables code of its own, which it then compiles by other means.
+            elif code.co_name == "_fn" and callee == "user" and compiled is None:
+                disabled = True
+        elif owner == "autograd" and starts_backward(code):
             break
         frame, callee = frame.f_back, owner
     return wrapper, disabled, compiled

@@ -48,9 +48,8 @@ class CallScope:
         if self._region is None:
             outer = self.parent.region() if self.parent else RegionContext()
             fused = outer.fused or (self if self.fused else None)
-            self._region = RegionContext(
-                fused, outer.repeat * self.repeat, outer.density * self.density
-            )
+            repeat, density = outer.repeat * self.repeat, outer.density * self.density
+            self._region = RegionContext(fused, repeat, density, launcher="eager")
         return self._region
 
     def within(self, other: CallScope) -> bool:
@@ -230,7 +229,7 @@ class Tape:
                 scope = place.scope
                 while scope.parent and scope.first_node > near:
                     scope = scope.parent
-                return place._replace(scope=scope)
+                return Place(scope, *place[1:])
         return Place(scope, "forward", "", None, None)
 
     def _read_stack(self) -> tuple[str, bool]:

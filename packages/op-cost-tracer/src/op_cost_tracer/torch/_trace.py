@@ -332,8 +332,9 @@ class TracedCall:
         copies = self.recorder.copies
         devices = world_size() if self.recorder.distributed or copies.model_axes else 1
         for op in tape.ops:
-            launcher = op.graph.launcher if op.graph else "eager"
-            op.region = op.scope.region()._replace(launcher=launcher)
+            op.region = op.scope.region()
+            if op.graph is not None:
+                op.region = op.region._replace(launcher=op.graph.launcher)
             op.shards = copies.shards(op, devices) if op.work.matmul_flops else 1
         # This changes lifetimes, which the blocks that did not run then copy.
         kernels = fuse_compiled(tape) if any(op.graph for op in tape.ops) else None
