@@ -1,10 +1,10 @@
-"""Fit the constants of the built-in hardware profiles, and rewrite them and the base of the presets.
+"""Fit the constants of the built-in hardware profiles, and rewrite them and the software presets.
 
     uv run tools/fit_profiles.py
     uv run --with pyarrow tools/fit_profiles.py --kernels DATA --simumax b200_bf16_ceperm.json
 
-The first fits a few factors to whole steps. Run it after changing the time model; it takes some
-minutes. The second fits the curves of single kernels before that. DATA is the folder
+The first fits a few factors to whole steps, and the rates of eager kernels. Run it after changing the
+time model; it needs torch, and takes a quarter of an hour. The second fits the curves of single kernels before that. DATA is the folder
 `aiconfigurator_core/systems/data` of aiconfigurator 0.12, and the JSON file is in SimuMax's
 `configs/system`.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import op_cost_tracer
 import tomli_w
-from bench.op_cost import kernel_curves, step_constants
+from bench.op_cost import eager_constants, kernel_curves, step_constants
 from bench.op_cost.presets import rewrite_preset
 from bench.op_cost.runs import RUNS
 from op_cost_tracer import Hardware
@@ -30,6 +30,7 @@ _SOURCED = {
     "host_bandwidth": ("host_bandwidth",),
     "links": ("links.bandwidth", "links.network_bandwidth"),
 }
+_FEWEST_FOR_A_RANGE = 10  # runs
 _FIELDS = {"launch": "launch", "startup": "links.startup", "latency": "links.latency"}
 
 
@@ -64,7 +65,7 @@ def provenance(
     factored = {
         f for factor in step_constants.FACTORS if name in factor.profiles for f in factor.fields
     }
-    for key in constants:
+    for key in constants.keys() - {"host"}:
         origin = "measured" if key in tables.get(name, ()) else "guessed"
         if (
             key in factored
@@ -99,6 +100,67 @@ def note(name: str, runs: int) -> str:
     return f"{kernels} {checked}: see docs/accuracy.md."
 
 
+def fit_steps() -> None:
+    fitter = step_constants.Fitter(RUNS)
+    logs = fitter.fit(np.ones(len(RUNS), bool))
+    for factor, log in zip(step_constants.FACTORS, logs, strict=True):
+        where = ", ".join(factor.software) or f"{len(factor.profiles)} profiles"
+        print(f"{np.exp(log):.2f} × {', '.join(factor.fields)} of {where}")
+    for name in Hardware.names():
+        constants = rounded(step_constants.constants_of(name, "xla", logs))
+        del constants["overlap"], constants["fusion"]
+        hardware = kernel_curves.with_constants(Hardware.named(name), constants)
+        runs = sum(run.profile == name for run in RUNS)
+        # With runs to check a profile, the range is that of the software.
+        dataclasses.replace(
+            hardware,
+            error=0.0 if runs else Hardware.error,
+            error_with_experts=0.0 if runs else Hardware.error_with_experts,
+            sources={**hardware.sources, "fitted": note(name, runs)},
+            provenance=provenance(hardware, constants, has_runs=runs > 0),
+        ).save(PROFILES / f"{name}.toml")
+    for software in ("xla", "megatron", "torch-eager"):
+        constants = rounded(step_constants.constants_of("h100-sxm", software, logs))
+        rewrite_preset(software, ("gpu",), {key: constants[key] for key in ("overlap", "fusion")})
+
+    errors = fitter.left_out()
+    for software in ("xla", "megatron", "torch-eager", "torch-compile"):
+        for field, experts in (("error", False), ("error_with_experts", True)):
+            own = [run.software == software and run.has_experts == experts for run in RUNS]
+            if sum(own) >= _FEWEST_FOR_A_RANGE:
+                rewrite_preset(software, (), {field: nine_in_ten(errors[own])})
+
+
+def fit_eager() -> None:
+    timer, steps = eager_constants.Timer(), eager_constants.step_samples()
+    samples = steps + eager_constants.op_samples()
+    for table, figures in eager_constants.tables_of(timer.fit(samples)).items():
+        print(table, figures := rounded(figures))
+        if table not in eager_constants.FAMILIES:
+            # Convolutions are cuDNN's under any software.
+            preset = "xla" if table in ("convolution", "depthwise") else "torch-eager"
+            rewrite_preset(preset, ("gpu", "methods", table), figures)
+        for name in eager_constants.FAMILIES.get(table, ()):
+            hardware = kernel_curves.with_constants(Hardware.named(name), figures)
+            fitted = f"{', '.join(figures)} are then fitted to measurements under PyTorch."
+            dataclasses.replace(
+                hardware,
+                sources={**hardware.sources, "efficiency": fitted},
+                provenance={
+                    **hardware.provenance,
+                    **{f"efficiency.{k}": "fitted" for k in figures},
+                },
+            ).save(PROFILES / f"{name}.toml")
+    # Few published steps of language models are eager, so the range comes from these.
+    errors = timer.left_out(samples, {step.group for step in steps})[: len(steps)]
+    eager = [step.kind != "compiled" for step in steps]
+    rewrite_preset("torch-eager", (), {"error": nine_in_ten(errors[eager])})
+
+
+def nine_in_ten(log_errors: np.ndarray) -> float:
+    return round(float(np.expm1(np.percentile(np.abs(log_errors), 90))), 2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kernels", type=Path, metavar="DATA")
@@ -108,28 +170,8 @@ def main() -> None:
         parser.error("--kernels and --simumax go together")
     if arguments.kernels:
         fit_kernels(arguments.kernels, arguments.simumax)
-    fitter = step_constants.Fitter(RUNS)
-    logs, errors = fitter.fit(np.ones(len(RUNS), bool)), np.abs(fitter.left_out())
-    for factor, log in zip(step_constants.FACTORS, logs, strict=True):
-        print(f"{np.exp(log):.2f} × {', '.join(factor.fields)} of {len(factor.profiles)} profiles")
-    experts = np.array([run.has_experts for run in RUNS])
-    bounds = [
-        round(float(np.expm1(np.percentile(errors[which], 90))), 2) for which in (~experts, experts)
-    ]
-    for name in Hardware.names():
-        constants = rounded(step_constants.constants_of(name, logs))
-        of_software = {key: constants.pop(key) for key in ("overlap", "fusion")}
-        hardware = kernel_curves.with_constants(Hardware.named(name), constants)
-        rewrite_preset("torch-eager", (hardware.platform,), of_software)
-        runs = sum(run.profile == name for run in RUNS)
-        error, with_experts = bounds if runs else (Hardware.error, Hardware.error_with_experts)
-        dataclasses.replace(
-            hardware,
-            error=error,
-            error_with_experts=with_experts,
-            sources={**hardware.sources, "fitted": note(name, runs)},
-            provenance=provenance(hardware, constants, has_runs=runs > 0),
-        ).save(PROFILES / f"{name}.toml")
+    fit_steps()
+    fit_eager()
 
 
 if __name__ == "__main__":

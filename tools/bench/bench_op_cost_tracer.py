@@ -16,6 +16,7 @@ from op_cost import programs, sharded
 from op_cost.memory_runs import MEMORY_RUNS
 from op_cost.runs import RUNS
 from op_cost.serving_bench import serving, serving_speed, throughput
+from op_cost.software_bench import eager, fine_tuning
 from op_cost.torch_speed import torch_speed
 from op_cost.validation import layouts, published
 from op_cost.whole_step import build_step
@@ -201,7 +202,7 @@ def published_memory():
     ]
     others = [
         (
-            f"{r.source}, {r.name}, {r.options}",
+            f"{r.source}, {r.name}, {r.gib} GiB",
             trace_model(r.model, mode="train", **r.options),
             r.gib,
         )
@@ -262,6 +263,8 @@ if __name__ == "__main__":
         published,
         layouts,
         published_memory,
+        eager,
+        fine_tuning,
         this_machine,
         serving,
         throughput,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from op_cost_tracer import Hardware, Report
+from op_cost_tracer import Hardware, Report, Software
 from op_cost_tracer._options.kinds import parse_mesh
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._options.presets import PRESETS
@@ -94,6 +94,7 @@ _OPTIONS = {
 @dataclass(frozen=True, eq=False)
 class Run:
     source: str
+    software: str  # a preset, or "torch-graphs" for torch-compile with CUDA graphs
     hardware: str
     model: str
     layers: int | None
@@ -111,11 +112,13 @@ class Run:
     @property
     def setting(self) -> str:
         """Equal for runs that differ only in their software's release."""
-        return repr((self.hardware, self.model, self.layers, self.options, self.network))
+        return repr(
+            (self.software, self.hardware, self.model, self.layers, self.options, self.network)
+        )
 
     @property
     def has_experts(self) -> bool:
-        return _pieces(self.model, self.layers).arch.has_experts
+        return _pieces(self.model, self.layers, self.software).arch.has_experts
 
     def cluster(self, hardware: Hardware) -> Hardware:
         """The profile `hardware`, with what this run's source says of its machines."""
@@ -130,8 +133,8 @@ class Run:
         )
 
     def trace(self) -> Report:
-        if (key := repr((self.model, self.layers, self.options))) not in REPORTS:
-            pieces = _pieces(self.model, self.layers)
+        if (key := repr((self.software, self.model, self.layers, self.options))) not in REPORTS:
+            pieces = _pieces(self.model, self.layers, self.software)
             REPORTS[key] = report_of(self.model, pieces, Options(**self.options))
         return REPORTS[key]
 
@@ -139,10 +142,17 @@ class Run:
 REPORTS: dict[str, Report] = {}
 
 
+def _software(name):
+    if name != "torch-graphs":
+        return Software.named(name)
+    compiled = Software.named("torch-compile")
+    return replace(compiled, gpu=replace(compiled.gpu, compiled_dispatch=0.0))
+
+
 @functools.cache
-def _pieces(model, layers):
+def _pieces(model, layers, software):
     config = MODELS[model] | ({"num_hidden_layers": layers} if layers else {})
-    return pieces_of(model, config, Options(), resizes=True)
+    return pieces_of(model, config, Options(software=_software(software)), resizes=True)
 
 
 def _read(row):
@@ -151,9 +161,8 @@ def _read(row):
         float(row[n]) if row[n] else None for n in ("network", "seconds", "gib", "peer_seconds")
     )
     layers = int(row["layers"]) if row["layers"] else None
-    return Run(
-        row["source"], row["hardware"], row["model"], layers, {"mode": "train", **options}, *figures
-    )
+    names = (row[key] for key in ("source", "software", "hardware", "model"))
+    return Run(*names, layers, {"mode": "train", **options}, *figures)
 
 
 with Path(__file__).with_name("runs.csv").open(newline="") as _file:

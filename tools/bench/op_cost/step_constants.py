@@ -19,11 +19,22 @@ from scipy.optimize import least_squares
 from .kernel_curves import HOP_LATENCY, with_constants
 
 KERNEL_CONSTANTS = Path(__file__).with_name("kernel_constants.toml")
-GPUS = ("a100-80gb", "a100-40gb", "a10g", "l4", "l40s", "rtx-4090", "rtx-5090", "mi300x")
+GPUS = (
+    "a100-80gb",
+    "a100-40gb",
+    "a10g",
+    "l4",
+    "l40s",
+    "rtx-3090",
+    "rtx-4090",
+    "rtx-5090",
+    "mi300x",
+)
 GPUS += ("h100-sxm", "h200-sxm", "b200-sxm", "b300-sxm", "gb200-nvl72", "gb300-nvl72")
 TPUS = ("tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-v7x")
+TORCH = ("torch-eager", "torch-compile", "torch-graphs")
 # A chip with no tables of its own takes those of another.
-BORROWS = dict.fromkeys(("a10g", "l4", "rtx-4090", "rtx-5090"), "l40s")
+BORROWS = dict.fromkeys(("a10g", "l4", "rtx-3090", "rtx-4090", "rtx-5090"), "l40s")
 BORROWS |= {"a100-40gb": "a100-80gb", "mi300x": "h100-sxm"}
 
 _GPU = {
@@ -43,6 +54,9 @@ _TPU = {
     "fusion": 0.5,
 }
 _TPU |= {"matmul": 0.8, "attention": 0.4, "memory": 0.9, "vector": 0.8}
+# FlashAttention 2 against the best kernel. On an H100, it reaches 360 TFLOP/s in eager_kernels.csv.
+# Blackwell runs its instructions little faster, at twice the peak.
+_PORTABLE = {"h100": 0.72, "h200": 0.72} | dict.fromkeys(("b200", "b300", "gb200", "gb300"), 0.4)
 # The best matmul measured on the MI300X reaches 51.4% of its peak, and on the H100 80.3%.
 _MI300X_SCALE, _MI300X_LINKS = 51.4 / 80.3, 48 / 64
 
@@ -52,14 +66,18 @@ class Factor(NamedTuple):
 
     profiles: tuple[str, ...]
     fields: tuple[str, ...]
+    software: tuple[str, ...] = ()  # if it is a figure of these presets, and not of the profiles
+
+    def moves(self, name: str, software: str) -> bool:
+        return name in self.profiles and software in (self.software or [software])
 
 
 FACTORS = [
     Factor(GPUS, ("matmul", "attention")),
     Factor(GPUS, ("attention_backward",)),  # the tables have only the forward pass
     Factor(GPUS, ("grouped",)),
-    Factor(GPUS, ("overlap",)),
-    Factor(GPUS, ("fusion",)),
+    *(Factor(GPUS, ("overlap",), names) for names in (("xla",), ("megatron",), TORCH)),
+    *(Factor(GPUS, ("fusion",), names) for names in (("xla",), ("megatron",))),
     Factor(GPUS, ("launch",)),
     Factor(TPUS, ("matmul",)),
     Factor(TPUS, ("attention",)),
@@ -85,7 +103,7 @@ def _profile(name: str) -> Hardware:
 @functools.cache
 def starting_constants(name: str) -> dict[str, float]:
     """A profile's constants before any whole step is seen."""
-    plain = vars(Efficiency())
+    plain = vars(Efficiency()) | {"portable": _PORTABLE.get(name.partition("-")[0], 1.0)}
     if name in TPUS:
         return plain | _TPU
     constants = plain | _GPU | kernel_constants()[BORROWS.get(name, name)]
@@ -95,11 +113,13 @@ def starting_constants(name: str) -> dict[str, float]:
     return constants
 
 
-def constants_of(name: str, logs: np.ndarray) -> dict[str, float]:
+def constants_of(name: str, software: str, logs: np.ndarray) -> dict[str, float]:
     """`logs` are the logarithms of the factors."""
     constants = dict(starting_constants(name))
+    if software in TORCH:
+        constants["fusion"] = 0.0  # its matmuls are cuBLAS's, into which nothing is fused
     for factor, log in zip(FACTORS, logs, strict=True):
-        for field in factor.fields if name in factor.profiles else ():
+        for field in factor.fields if factor.moves(name, software) else ():
             constants[field] *= math.exp(log)
     # These are timed in long runs already, so they take no factor. Narrow matmuls keep their rates.
     sustained = kernel_constants().get(f"{name} in training", {})
@@ -112,7 +132,8 @@ def constants_of(name: str, logs: np.ndarray) -> dict[str, float]:
 
 
 def cluster_of(run, logs: np.ndarray) -> Hardware:
-    return run.cluster(with_constants(_profile(run.profile), constants_of(run.profile, logs)))
+    constants = constants_of(run.profile, run.software, logs)
+    return run.cluster(with_constants(_profile(run.profile), constants))
 
 
 def log_errors(runs, logs: np.ndarray) -> np.ndarray:
@@ -141,7 +162,9 @@ class Fitter:
         self._errors = log_errors(self.runs, self._centre)
         self._slopes = np.zeros((len(self.runs), len(FACTORS)))
         for index, factor in enumerate(FACTORS):
-            touched = [n for n, run in enumerate(self.runs) if run.profile in factor.profiles]
+            touched = [
+                n for n, run in enumerate(self.runs) if factor.moves(run.profile, run.software)
+            ]
             moved = log_errors(
                 [self.runs[n] for n in touched], self._centre - 0.1 * np.eye(len(FACTORS))[index]
             )

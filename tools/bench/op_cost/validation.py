@@ -25,7 +25,7 @@ _SWEPT = {
 }
 
 
-def _percent(log_errors, rank=50):
+def percent(log_errors, rank=50):
     return float(np.percentile(100 * np.abs(np.expm1(log_errors)), rank))
 
 
@@ -38,19 +38,20 @@ def published():
     sources = np.array([run.source for run in RUNS])
 
     def row(name, which, rank=50, under=None):
-        errors = _percent(ours[which], rank), "flat rate", _percent(flat[which], rank)
+        errors = percent(ours[which], rank), "flat rate", percent(flat[which], rank)
         return Row(f"{name}, {which.sum()} runs", *errors, unit="%", under=under)
 
-    yield row("dense, median", trains & ~experts, under=8)
-    yield row("dense, nine in ten", trains & ~experts, 90, under=20)
+    yield row("dense, median", trains & ~experts, under=6)
+    yield row("dense, nine in ten", trains & ~experts, 90, under=18)
     yield row("experts, median", trains & experts, under=15)
     yield row("experts, nine in ten", trains & experts, 90)
+    yield row("torchtitan, median", sources == "torchtitan", under=12)
     peer = np.log([run.peer_seconds / run.seconds for run in RUNS if run.peer_seconds])
     yield Row(
         "SimuMax's runs, median",
-        _percent(ours[sources == "simumax"]),
+        percent(ours[sources == "simumax"]),
         "SimuMax",
-        _percent(peer),
+        percent(peer),
         unit="%",
         at_least=1,
     )
@@ -93,18 +94,21 @@ def _after_one_run(fitter, before):
         after, unadjusted = np.transpose(pairs)
         yield Row(
             f"adjusted to one run, {name}, median",
-            _percent(after),
+            percent(after),
             "not adjusted",
-            _percent(unadjusted),
+            percent(unadjusted),
             unit="%",
             under=5,
         )
-        yield Row(f"adjusted to one run, {name}, nine in ten", _percent(after, 90), unit="%")
+        yield Row(f"adjusted to one run, {name}, nine in ten", percent(after, 90), unit="%")
 
 
 def layout_groups(models=tuple(_SWEPT), most_devices=math.inf):
     """By model and device count: each layout's predicted seconds, and its measured throughput."""
-    pieces = {name: pieces_of(name, _SWEPT[name], Options(), resizes=True) for name in models}
+    pieces = {
+        name: pieces_of(name, _SWEPT[name], Options(software="megatron"), resizes=True)
+        for name in models
+    }
     groups = collections.defaultdict(list)
     with Path(__file__).with_name("layouts.csv").open(newline="") as file:
         for row in csv.DictReader(file):

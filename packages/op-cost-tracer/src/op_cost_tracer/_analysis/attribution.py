@@ -204,6 +204,8 @@ class _RowCollector:
             path_runs=runs.path,
             role=main_op.region.role,
             launcher=main_op.region.launcher,
+            # The ops of a fused region run as one kernel of its own.
+            method=None if main_op.region.fused else work.method,
         )
         first = len(self.kernels)
         self.kernels += _split_by_precision(row, main_op, matmuls) if len(matmuls) > 1 else [row]

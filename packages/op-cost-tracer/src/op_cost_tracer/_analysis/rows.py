@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from op_cost_tracer._graph.cost import Cost
+from op_cost_tracer._graph.methods import Method
 from op_cost_tracer._graph.work import KernelRole
 
 
@@ -40,6 +41,7 @@ class KernelRow(NamedTuple):
     role: KernelRole | None = None
     # In a torch trace: "eager", "compiled" or "graph", which is compiled into a CUDA graph.
     launcher: str = ""
+    method: Method | None = None
 
     def repeated(self, times: int) -> KernelRow:
         return self._replace(runs=self.runs * times, path_runs=self.path_runs * times)

@@ -53,7 +53,7 @@ class PieceMemory(NamedTuple):
     kept: Buffers  # for each micro-batch in flight: saved activations, or its KV cache
     working: Buffers  # while the piece runs
     made: Buffers = Buffers()  # from the end of its backward pass to the end of the first piece's
-    gradients: Buffers = Buffers()  # that are not in `state`, while any piece is updated
+    gradients: Buffers = Buffers()  # and all else that is there only while any piece is updated
     updating: Buffers = Buffers()  # while its own weights are updated
 
 
@@ -94,7 +94,7 @@ def moments(step: Step, memory: Sequence[PieceMemory], stage: int) -> Iterator[M
             yield Moment(stage, piece, FORWARD, [*state, *caches, (memory[piece].working, 1)])
         return
 
-    gradients = [(memory[piece].gradients, 1) for piece in held]
+    gradients = [(memory[piece].gradients, count) for piece, count in held.items()]
     for piece in held:
         yield Moment(stage, piece, UPDATE, [*state, *gradients, (memory[piece].updating, 1)])
     for running, in_flight in _most_in_flight(step, memory, stage).items():
@@ -105,10 +105,15 @@ def moments(step: Step, memory: Sequence[PieceMemory], stage: int) -> Iterator[M
         # When a piece runs, those after it in the chunk have freed this micro-batch's activations.
         pieces = step.chunks[running]
         for place, (piece, count) in enumerate(pieces):
-            kept[piece] += count
-            own = [(memory[other].kept, batches) for other, batches in kept.items()]
-            own += [(memory[later].made, 1) for later, _ in pieces[place + 1 :]]
-            yield Moment(stage, piece, FORWARD, [*state, *own, (memory[piece].working, 1)])
+            own, before = memory[piece], kept[piece]
+            around = [*state, *((memory[later].made, n) for later, n in pieces[place + 1 :])]
+            # Of a run of layers, the first to go backward has all their activations, and the last
+            # has the others' gradients.
+            for left in dict.fromkeys((1 if own.made.bytes else count, count)):
+                kept[piece] = before + left
+                saved = [(memory[other].kept, batches) for other, batches in kept.items()]
+                working = (own.made, count - left), (own.working, 1)
+                yield Moment(stage, piece, FORWARD, [*around, *saved, *working])
 
 
 def _most_in_flight(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from op_cost_tracer._graph.methods import TILE, Method, MethodName
 from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.work import Kind, Transfer, Work
 from op_cost_tracer._util.dtypes import dtype_bits
@@ -19,6 +20,20 @@ def matmul(lhs: TensorInfo, rhs: TensorInfo, batch: int, m: int, n: int, k: int)
     # A complex multiply-add is four real ones.
     per_term = 2 * 2 ** sum(array.dtype.startswith("complex") for array in (lhs, rhs))
     return Work(Kind.KERNEL, dtype, matmul_flops=per_term * batch * m * n * k, dims=(m, n, k))
+
+
+def convolution(work: Work, extra_passes: float = 0.0, *, channels_last: bool = True) -> Work:
+    """Turn a convolution's matmuls into the kernel that runs them."""
+    assert work.dims is not None
+    _, n, k = work.dims
+    if n > 1:
+        # The windows are gathered once for each tile of output channels, however few it has.
+        # If they are aligned, that takes 8 elements at a time.
+        gathered = work.matmul_flops // (2 * n) * math.ceil(n / TILE) // (1 if k % 8 else 8)
+        return dataclasses.replace(work, method=Method("convolution", gathered, extra_passes))
+    # With one channel in each group, the matrix units are of no use.
+    name: MethodName = "depthwise" if channels_last else "planar_depthwise"
+    return dataclasses.replace(work, dims=None, method=Method(name, work.matmul_flops // 2))
 
 
 def collective(transfer: Transfer, dtype: str) -> Work:
@@ -90,10 +105,11 @@ def fft_flops(size: int, points: int, *, real: bool) -> int:
     return round((2.5 if real else 5) * size * math.log2(max(points, 1)))
 
 
-def factorisation(matrix: TensorInfo, flops: float) -> Work:
+def factorisation(matrix: TensorInfo, flops: float, method: MethodName) -> Work:
     """A factorisation of a stack of matrices. `flops` is LAPACK's count for one real matrix."""
     scale = math.prod(matrix.shape[:-2]) * (4 if matrix.dtype.startswith("complex") else 1)
-    return Work(Kind.KERNEL, matrix.dtype, other_flops=int(scale * flops))
+    columns = Method(method, min(matrix.shape[-2:]))
+    return Work(Kind.KERNEL, matrix.dtype, other_flops=int(scale * flops), method=columns)
 
 
 def elimination_flops(m: int, n: int) -> float:

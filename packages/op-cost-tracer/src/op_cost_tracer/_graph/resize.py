@@ -74,6 +74,8 @@ class _Resizer:
             updated=self._if_marked(old.updated),
             reads=old.reads and tuple(map(self._if_marked, old.reads)),
             dims=old.dims and tuple(map(self._if_marked, old.dims)),  # type: ignore[arg-type]
+            method=old.method
+            and old.method._replace(elements=self._if_marked(old.method.elements)),
             transfer=old.transfer
             and dataclasses.replace(old.transfer, payload=self._if_marked(old.transfer.payload)),
         )

@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass
 
 from op_cost_tracer._graph.cost import Cost
+from op_cost_tracer._graph.methods import Method
 from op_cost_tracer._graph.op import OpInfo
 
 # Each class of kernel reaches its own share of a device's peak.
@@ -81,6 +82,7 @@ class Work:
     kernel_class: str = ""
     # The key of the peak that its matmuls run at, if that is not `dtype`.
     precision: str = ""
+    method: Method | None = None
     transfer: Transfer | None = None
     # Memory traffic that a rule states outright, in place of what the operands imply.
     traffic: Cost | None = None

@@ -38,6 +38,7 @@ _ALIASES = {
     "gb200": "gb200-nvl72",
     "b300": "b300-sxm",
     "gb300": "gb300-nvl72",
+    "3090": "rtx-3090",
     "4090": "rtx-4090",
     "5090": "rtx-5090",
     **dict.fromkeys(("v7x", "tpu7x", "ironwood"), "tpu-v7x"),
@@ -102,6 +103,9 @@ class Efficiency:
         ridge: the share of the shorter of a kernel's compute and memory times that is not hidden
             by the longer.
         half_message: the bytes sent at which a collective reaches half of its bandwidth.
+        portable: what is left of `attention` with only the A100's matrix instructions, as in
+            FlashAttention 2.
+        host: the speed at which the host launches kernels, where 1 is the software's own figure.
     """
 
     matmul: PositiveShare = 0.7
@@ -120,6 +124,8 @@ class Efficiency:
     matmul_memory: PositiveShare = 1.0
     ridge: Share = 0.0
     half_message: Number = 0.0
+    portable: PositiveShare = 1.0
+    host: Annotated[float, Meta(ge=1e-9, le=1e9)] = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)

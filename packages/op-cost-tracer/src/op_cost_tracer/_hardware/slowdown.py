@@ -24,7 +24,9 @@ def slowed(profile: P, by: float) -> P:
         startup=profile.links.startup * by,
         network_latency=profile.links.network_latency * by,
     )
-    efficiency = dataclasses.replace(profile.efficiency, **shares)
+    efficiency = dataclasses.replace(
+        profile.efficiency, host=profile.efficiency.host / by, **shares
+    )
     return dataclasses.replace(
         profile, launch=profile.launch * by, links=links, efficiency=efficiency
     )

@@ -12,6 +12,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -20,11 +21,16 @@ from jax.ad_checkpoint import checkpoint_name
 
 from op_cost_tracer._graph.regions import kernel, on_load, region, with_role
 from op_cost_tracer._graph.work import KernelRole
-from op_cost_tracer._models import kernels, narrow
+from op_cost_tracer._models import eager, kernels, narrow
 from op_cost_tracer._models.parallelism import Gather, Parallelism
 from op_cost_tracer._models.weights import ROWS, Params, Scheme, Weights
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._util.dtypes import dtype_bits
+
+
+def kernels_of(options: Options) -> ModuleType:
+    """The module with a step's `norm`, `activate` and `rotate`."""
+    return eager if options.kernels == "eager" else kernels
 
 
 class CacheArray(NamedTuple):
@@ -159,7 +165,7 @@ class Bound:
         if name not in self:
             return x
         with region(name):
-            return kernels.norm(x, **self.arrays[name])
+            return kernels_of(self.options).norm(x, **self.arrays[name])
 
     def linear(
         self, name: str, x: Array, groups: Groups | None = None, *, reduce: bool = True
@@ -170,7 +176,7 @@ class Bound:
             y = own.project(x, groups)
             if "lora_a" in own:
                 with region("lora"):
-                    y += own.project(own.project(x, groups, "lora_a"), groups, "lora_b")
+                    y += own._adapter(x, groups)
             partial = own.weights["weight"].tp == ROWS
             if partial and reduce:
                 y = self.parallelism.leave(y)
@@ -179,7 +185,16 @@ class Bound:
                 # Every device adds to its partial sum, so each adds only its share.
                 share = self.parallelism.tp if partial and not reduce else 1
                 y += (bias if share == 1 else bias / share).astype(y.dtype)
+            if self.options.remat == "alternate" and name in _EVERY_SECOND:
+                return y
             return checkpoint_name(y, "qkv" if name in ("q", "k", "v") else "dot")
+
+    def _adapter(self, x: Array, groups: Groups | None) -> Array:
+        if self.options.kernels != "eager":
+            return self.project(self.project(x, groups, "lora_a"), groups, "lora_b")
+        # peft casts the input to its weights' float32, and autocast makes that a new narrow copy.
+        copy = x.astype(jnp.float32).astype(x.dtype)
+        return self.project(self.project(copy, groups, "lora_a"), groups, "lora_b") * _LORA_SCALE
 
     def project(self, x: Array, groups: Groups | None = None, name: str = "weight") -> Array:
         """`x` times a matrix, or with `groups`, each run of rows times its own expert's matrix."""
@@ -195,7 +210,9 @@ class Bound:
             stored, gathers = _gathered(stored, gathers, self.dtype), ()
         cast = self._cast(x, dtype) if dtype else None
         arrays = x, cast, stored, None if groups is None else groups.sizes
-        form = _Form(name, scheme, weight.table, gathers, self.dtype)
+        form = _Form(
+            name, scheme, weight.table, gathers, self.dtype, self.options.kernels != "eager"
+        )
         # This is left open to JAX, which gathers only once for all the chunks of a loss.
         value = functools.partial(_product, form=form, matmul=narrow.matmul_value)
         if self.options.mode != "train":
@@ -240,6 +257,8 @@ class Groups(NamedTuple):
     ids: Array  # the expert of each row
 
 
+_EVERY_SECOND = ("k", "out", "up")  # of the projections q, k, v, out, gate, up and down
+_LORA_SCALE = 2
 _SCALES = ("scales", "zero_points")
 _COPY = ("narrow_copy", "narrow_scale")  # of a weight that is trained in 8 or 4 bits
 _Gathers = tuple[tuple[str, Gather], ...]  # for each array of a matrix, by its name
@@ -253,6 +272,7 @@ class _Form(NamedTuple):
     table: bool
     gathers: _Gathers
     dtype: str  # that it is used in
+    fused: bool  # whether the matmul dequantises it, or a kernel before that
 
 
 def _product(
@@ -264,8 +284,10 @@ def _product(
     matmul: Callable[..., Array] = narrow.matmul,
 ) -> Array:
     whole = _gathered(stored, form.gathers, form.dtype)
-    with kernel() if "scales" in stored else contextlib.nullcontext():
-        matrix = _dequantised(whole, form.name, form.scheme, form.dtype)
+    quantised = "scales" in stored
+    with kernel() if quantised and form.fused else contextlib.nullcontext():
+        with kernel() if quantised and not form.fused else contextlib.nullcontext():
+            matrix = _dequantised(whole, form.name, form.scheme, form.dtype)
         matrix = matrix.T if form.table else matrix
         if cast is not None:
             copy = narrow.Scaled(*map(whole.get, _COPY)) if _COPY[0] in whole else None

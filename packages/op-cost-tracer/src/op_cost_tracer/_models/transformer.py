@@ -14,11 +14,10 @@ from jax.extend.core import Primitive
 
 from op_cost_tracer._graph.regions import region
 from op_cost_tracer._jax.traced_once import traced_once
-from op_cost_tracer._models import kernels
 from op_cost_tracer._models.architecture import Architecture
 from op_cost_tracer._models.ffn.experts import routes_own_tokens
 from op_cost_tracer._models.parallelism import Parallelism
-from op_cost_tracer._models.parts import Bound, LayerCache, StepContext
+from op_cost_tracer._models.parts import Bound, LayerCache, StepContext, kernels_of
 from op_cost_tracer._models.storage import LayerGroup, Storage
 from op_cost_tracer._models.weights import Params, Weights
 from op_cost_tracer._options.model import Options
@@ -29,6 +28,7 @@ Tap = Callable[[Params, Any, int, Array | int], tuple[Params, Any]]
 
 _POLICIES = {
     "dots": jax.checkpoint_policies.save_only_these_names("qkv", "dot", "attention"),
+    "alternate": jax.checkpoint_policies.save_only_these_names("qkv", "dot", "attention"),
     "projections": jax.checkpoint_policies.save_only_these_names("qkv", "dot"),
     "qkv": jax.checkpoint_policies.save_only_these_names("qkv", "attention"),
     "full": None,
@@ -65,7 +65,7 @@ class Transformer:
 
     def final_norm(self, params: Params, x: Array) -> Array:
         with region("norm"):
-            return kernels.norm(x, **params["norm"])
+            return kernels_of(self.options).norm(x, **params["norm"])
 
     def layers(
         self,

@@ -64,11 +64,21 @@ class Options(Dtypes):
         {}, kinds.MESH, "The sizes of the axes pp, dp, fsdp, ep, cp and tp."
     )
     software: SoftwareLike | None = option(
-        None, kinds.SOFTWARE, "What runs the step; xla by default. It may be a TOML file."
+        None,
+        kinds.SOFTWARE,
+        "What runs the step, or a TOML file. The default is xla, or with lora, transformers.",
+    )
+    kernels: str | None = option(
+        None,
+        kinds.choice("fused", "eager"),
+        "Whether norms, activations and the loss are single kernels, as with Liger's, or PyTorch's "
+        "plain ops. By default the software decides.",
     )
     remat: str = option(
         "none",
-        kinds.choice("none", "attention", "dots", "projections", "qkv", "full", "offload"),
+        kinds.choice(
+            "none", "attention", "dots", "alternate", "projections", "qkv", "full", "offload"
+        ),
         "Activation checkpointing: what each layer keeps.",
     )
     attention: str = option(

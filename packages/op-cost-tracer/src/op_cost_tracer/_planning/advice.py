@@ -14,7 +14,7 @@ from op_cost_tracer._options.mesh import Role, batch_ways, ways
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._public.report import Report
 from op_cost_tracer._render.flags import as_flags
-from op_cost_tracer._steps.api import pieces_of
+from op_cost_tracer._steps.api import pieces_of, software_of
 from op_cost_tracer._steps.assemble import assemble
 from op_cost_tracer._steps.pieces import Pieces
 from op_cost_tracer._util.dtypes import dtype_bits
@@ -24,6 +24,9 @@ from op_cost_tracer._util.units import format_bytes
 Flags = dict[str, Any]
 _Changes = tuple[tuple[str, Any], ...]
 _MOST_TRIALS = 6  # so that a report with advice still takes only seconds
+_FUSED = (
+    "That needs fused kernels, such as those of use_liger_kernel=True in Hugging Face's trainer."
+)
 _MORE_DEVICES = "Use more devices: `op-cost fit` finds how many, and how to shard it."
 
 
@@ -36,6 +39,7 @@ def advise(model: ModelLike, report: Report, otherwise: str = _MORE_DEVICES) -> 
         pieces = pieces_of(*find_config(model), options, resizes=True)
     except UnknownFamily:  # the transformers fallback takes no mesh and few of these flags
         return ""
+    by_software = {pieces.software.name: pieces}
     limit = report.peak_memory + report.estimate.headroom
 
     def peak_memory(changes: _Changes) -> int | None:
@@ -44,7 +48,11 @@ def advise(model: ModelLike, report: Report, otherwise: str = _MORE_DEVICES) -> 
         ):  # such as micro-batches that loss_chunks does not divide
             changed = Options(**flags | dict(changes))
             check_mesh(pieces.arch, changed)
-            return assemble(pieces, changed).peak_memory
+            # Advice to use LoRA changes the default software too.
+            own = by_software.setdefault(
+                (software := software_of(changed)).name, Pieces(pieces.arch, software, resizes=True)
+            )
+            return assemble(own, changed).peak_memory
         return None
 
     search = Search(peak_memory, lambda peak: peak if peak <= limit else math.inf)
@@ -59,7 +67,8 @@ def advise(model: ModelLike, report: Report, otherwise: str = _MORE_DEVICES) -> 
     if found is None:
         return otherwise
     words = as_flags({name: value for name, value in found if flags.get(name) != value})
-    return f"It fits with {' '.join(words)} ({format_bytes(search.cost(found))})."
+    advice = f"It fits with {' '.join(words)} ({format_bytes(search.cost(found))})."
+    return f"{advice} {_FUSED}" if "kernels" in dict(found) else advice
 
 
 def _remedies(
@@ -97,6 +106,9 @@ def _fewer_activations(options: Options, report: Report) -> list[Flags]:
     chunks = {"loss_chunks": 8} if options.loss_chunks == 1 and tokens and tokens % 8 == 0 else {}
     remat = {} if options.remat in ("full", "offload") else {"remat": "full"}
     levels: list[Flags] = [{}, free, free | remat, free | remat | chunks]
+    if (options.kernels or report.software.kernels) == "eager":
+        fused = {"kernels": "fused", **chunks}  # Liger's kernels include the loss in chunks
+        levels = [{}, fused, free, free | remat, free | remat | fused]
     return [level for index, level in enumerate(levels) if level not in levels[:index]]
 
 

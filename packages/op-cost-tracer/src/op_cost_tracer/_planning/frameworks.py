@@ -33,6 +33,7 @@ _MAXTEXT_AXES = {
 }
 _MAXTEXT_REMATS = {
     "dots": "minimal_with_context",
+    "alternate": "minimal_with_context",
     "projections": "minimal",
     "qkv": "save_dot_with_context_except_mlp",
     "offload": "qkv_proj_offloaded",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -56,7 +57,7 @@ class Hardware(Profile):
         provenance: for each field, such as "efficiency.matmul", whether its figure is from a
             "sheet", "measured" on kernels, "fitted" to whole steps or "guessed".
         error: nine measured steps in ten lie within a factor of 1 + `error` of their estimates.
-            The default is for a profile that no run checks.
+            The default is for a profile that no run checks. 0 leaves it to the software.
         error_with_experts: the same for steps with experts, whose software differs more.
 
     >>> Hardware.named("h100-sxm").matmul["bfloat16"] / 1e12
@@ -139,8 +140,10 @@ class Hardware(Profile):
             slowed(self, slowdown),
             sources={**self.sources, "adjusted": note},
             provenance={**self.provenance, **origins},
-            error=min(self.error, _ADJUSTED_ERROR),
-            error_with_experts=min(self.error_with_experts, _ADJUSTED_ERROR_WITH_EXPERTS),
+            error=min(self.error or math.inf, _ADJUSTED_ERROR),
+            error_with_experts=min(
+                self.error_with_experts or math.inf, _ADJUSTED_ERROR_WITH_EXPERTS
+            ),
         )
 
     @classmethod

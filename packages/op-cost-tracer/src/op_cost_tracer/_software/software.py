@@ -7,17 +7,37 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tomli_w
 
+from op_cost_tracer._graph.methods import MethodName
 from op_cost_tracer._util import toml_form
 from op_cost_tracer._util.checks import check_choice
 from op_cost_tracer._util.files import PathLike, named_or_loaded, write_text
-from op_cost_tracer._util.toml_form import Bytes, Count, Origin, PositiveShare, Seconds, Share
+from op_cost_tracer._util.toml_form import (
+    Bytes,
+    Count,
+    Number,
+    Origin,
+    PositiveShare,
+    Seconds,
+    Share,
+)
 
 VERSION = 1
 PRESETS = Path(__file__).with_name("presets")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rates:
+    """How fast the software's kernels for one method are. docs/software.md lists the methods."""
+
+    arithmetic: PositiveShare = 1.0  # what is left of the device's usual rate
+    bandwidth: PositiveShare = 1.0  # the same for its memory
+    instructions: Number = 0.0  # for each element that is handled by itself
+    launches: Number = 0.0  # the wait for each column of a factorisation
+    portable: bool = False  # it uses no matrix instructions newer than the A100's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +46,10 @@ class Runtime:
 
     overlap: Share = 0.8
     fusion: Share = 0.0
+    dispatch: Seconds = 0.0
+    library_dispatch: Seconds = 0.0
+    compiled_dispatch: Seconds = 0.0
+    methods: Mapping[MethodName, Rates] = field(default_factory=dict)
     # A file that is silent reserves what PyTorch does on a GPU. presets/torch-eager.toml has the sources.
     context: Bytes = 512 * 2**20
     libraries: Bytes = 256 * 2**20
@@ -92,9 +116,16 @@ class Software:
         tpu: the same on a TPU.
         other: the same on hardware with no `platform`.
         allocator_gaps: the share of a full device's memory that its allocator cannot hand out.
+        kernels: the default of a built-in model's option of that name.
+        selective_remat: the policy that a built-in model's `remat="dots"` stands for.
+        keeps_gradients: whether a built-in model's gradients keep their buffers between steps.
+        fused_optimizer: whether AdamW is one kernel. Otherwise it needs room for one more copy
+            of the trained weights.
         accumulates_in_matmuls: whether a built-in model's matmuls add their products straight to
             the gradients' totals.
         compiles: whether all of a torch trace is fused, as if under `torch.compile`.
+        error: nine in ten of its measured steps are within a factor of 1 + this of the estimate.
+        error_with_experts: the same for steps with experts.
         engine: how it serves requests, if it is a serving engine.
         sources: where the figures come from, as free text by field.
         provenance: for each field, whether its figure is from a "sheet", "measured", "fitted" or
@@ -110,8 +141,14 @@ class Software:
     tpu: Runtime = Runtime()
     other: Runtime = Runtime()
     allocator_gaps: Share = 0.03
+    kernels: Literal["fused", "eager"] = "fused"
+    selective_remat: Literal["dots", "alternate"] = "dots"
     accumulates_in_matmuls: bool = True
+    keeps_gradients: bool = True
+    fused_optimizer: bool = True
     compiles: bool = False
+    error: Number = 0.6
+    error_with_experts: Number = 1.5
     engine: Engine | None = None
     sources: Mapping[str, str] = field(default_factory=dict)
     provenance: Mapping[str, Origin] = field(default_factory=dict)

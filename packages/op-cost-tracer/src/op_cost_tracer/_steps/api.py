@@ -17,7 +17,7 @@ from op_cost_tracer._options.mesh import Role, ways, without
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._options.presets import PRESET_NOTES
 from op_cost_tracer._public.report import Report, as_report
-from op_cost_tracer._software.software import resolve_software
+from op_cost_tracer._software.software import Software, resolve_software
 from op_cost_tracer._steps.assemble import assemble, costs_of
 from op_cost_tracer._steps.fallback.checks import trace_with_transformers
 from op_cost_tracer._steps.pieces import Pieces
@@ -59,15 +59,15 @@ def trace_model(model: ModelLike, **options: Any) -> Report:
         return report_of(name, pieces, checked)
     checked.step_tokens()
     report = trace_with_transformers(name, config, checked)
-    software = resolve_software(checked.software or report.software)
-    return dataclasses.replace(
-        report, software=software, settings={"model": name, **checked.chosen()}
-    )
+    return dataclasses.replace(report, settings={"model": name, **checked.chosen()})
 
 
 def pieces_of(name: str, config: Any, options: Options, *, resizes: bool = False) -> Pieces:
-    software = resolve_software(options.software or "xla")
-    return Pieces(read_architecture(config, name), software, resizes=resizes)
+    return Pieces(read_architecture(config, name), software_of(options), resizes=resizes)
+
+
+def software_of(options: Options) -> Software:
+    return resolve_software(options.software or ("transformers" if options.lora else "xla"))
 
 
 def report_of(name: str, pieces: Pieces, options: Options) -> Report:

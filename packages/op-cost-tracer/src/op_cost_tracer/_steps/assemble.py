@@ -96,16 +96,34 @@ def assemble(pieces: Pieces, options: Options, *, outline: bool = False) -> Asse
         else:
             parts.append(Piece(own.forward, own.backward, Routine(), update.routine))
         state = update.weights + update.optimizer if training else pieces.weights(options, name)
-        totals, fresh = update.gradients, Buffers()
-        if not pieces.keeps_totals(options, name):
-            totals, fresh = fresh, totals
-        made = Buffers() if send else own.made
-        memory.append(
-            PieceMemory(state + totals, own.kept, own.working, made, fresh, update.updating)
-        )
+        memory.append(_memory(pieces, options, name, state, own, update))
     schedule = options.schedule if training else ""
     step = Step(schedule, options.stages, options.accumulate, tuple(parts), chunks, send)
     return Assembled(options, step, memory, traced, updated)
+
+
+def _memory(
+    pieces: Pieces,
+    options: Options,
+    name: PieceName,
+    state: Buffers,
+    own: MicroBatch,
+    update: Update,
+) -> PieceMemory:
+    software, gradients = pieces.software, update.gradients
+    made = Buffers() if options.stages > 1 else own.made
+    in_update = Buffers()
+    if not pieces.keeps_totals(options, name):
+        in_update = gradients
+    elif software.keeps_gradients or options.accumulate * options.stages > 1:
+        state += gradients
+    else:
+        made = in_update = gradients
+    if options.optimizer == "adamw" and not (software.fused_optimizer or options.offload_optimizer):
+        # torch's AdamW takes the roots of all second moments at once.
+        moments = (b for b in update.optimizer.buffers if ".nu" in b.name)
+        in_update += Buffers([b._replace(kind="temporary", role="other") for b in moments])
+    return PieceMemory(state, own.kept, own.working, made, in_update, update.updating)
 
 
 def chunks_of(

@@ -9,6 +9,7 @@ import jax
 from jax import Array, lax
 
 from op_cost_tracer._graph.regions import region
+from op_cost_tracer._models.eager import surprisals
 from op_cost_tracer._models.kernels import fused, label_scores
 from op_cost_tracer._models.transformer import Transformer
 from op_cost_tracer._models.weights import Params
@@ -47,6 +48,8 @@ def loss_of(model: Transformer, params: Params, hidden: Array, labels: Array) ->
 def _mean_loss(model: Transformer, params: Params, hidden: Array, labels: Array) -> Array:
     logits = model.logits(params, hidden)
     with region("loss"):
+        if not model.splits_head and model.options.kernels == "eager":
+            return surprisals(logits, labels).mean()
         if not model.splits_head:
             totals, chosen = fused(label_scores, logits, labels)
             return (totals - chosen).mean()

@@ -29,6 +29,7 @@ from op_cost_tracer._options.mesh import Role, axes_with, batch_ways, ways, with
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._software.software import Software
 from op_cost_tracer._steps import programs, reading
+from op_cost_tracer._steps.eager import launch_singly
 from op_cost_tracer._steps.gradients import Accumulator
 from op_cost_tracer._steps.layout import Layout
 from op_cost_tracer._steps.programs import EMBED, HEAD, PieceName
@@ -68,8 +69,12 @@ class Pieces:
             model = self._model(sized, name, 1, has_table=True, trains_table=not lends)
             if own.mode == "train":
                 call = programs.training_call(model, name, lends_table=lends and not own.lora)
-                return _without_last_casts(plain_program(*call))
-            return plain_program(*programs.inference_call(model, name))
+                program = _without_last_casts(plain_program(*call))
+            else:
+                program = plain_program(*programs.inference_call(model, name))
+            if own.kernels == "eager":
+                launch_singly(program.graph)
+            return program
 
         def read() -> reading.MicroBatch:
             unit = self._unit(own, name)
@@ -168,8 +173,10 @@ class Pieces:
             if holds_copies and not has_experts and not axes_with(options.mesh, Role.WEIGHTS):
                 unused |= Role.EXPERTS
         remat = options.remat if isinstance(name, int) else "none"
+        remat = self.software.selective_remat if remat == "dots" else remat
+        kernels = options.kernels or self.software.kernels
         over = options.experts_over if has_experts else ()
-        return _for_piece(options, unused, remat=remat, experts_over=over)
+        return _for_piece(options, unused, remat=remat, kernels=kernels, experts_over=over)
 
     def _has_experts(self, options: Options, name: PieceName) -> bool:
         if not (isinstance(name, int) and self.arch.has_experts):
@@ -207,6 +214,7 @@ def _for_piece(options: Options, unused: Role = Role.LAYERS, **changes: Any) -> 
         "interleave": 1,
         "unroll": False,
         "software": None,
+        "kernels": None,
     }
     return dataclasses.replace(options, **plain | changes)
 

@@ -17,6 +17,18 @@ from op_cost_tracer._timing.timeline import Timeline
 from op_cost_tracer._util.dtypes import peak_name
 from op_cost_tracer._util.units import format_bytes, format_seconds
 
+_NOTABLE = 0.25  # a share of a step
+# The methods whose time follows from neither FLOPs nor bytes, and what users call them.
+_IRREGULAR = {
+    "sort": "sorts",
+    "scatter": "scatters",
+    "triangular": "Cholesky factorisations and triangular solves",
+    "elimination": "LU factorisations",
+    "householder": "QR factorisations",
+    "eigen": "eigenvalue decompositions",
+    "svd": "singular value decompositions",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
@@ -42,9 +54,11 @@ class Estimate:
         assumptions: what the time model took for granted, as sentences.
         bubble_seconds: the part of `communication_seconds` that is spent waiting for other
             devices to compute, as the stages of a pipeline do.
+        host_seconds: the part of `launch_seconds` that is spent waiting for the host, which
+            launches the kernels of an eager program one by one.
         doubts: the guesses that this estimate rests on. If there are any, it may be far off.
-        seconds_range: where nine measured steps in ten would lie, going by the profile's `error`.
-            It is None in a report that was saved without one.
+        seconds_range: where nine measured steps in ten would lie, going by the `error` of the
+            software, or the profile's if it has one. It is None in a report that was saved without one.
         days: the length of a whole run of the `tokens` given to `trace_model`, or None.
         device_hours: those days in hours, times the number of devices.
         cost: those hours at the `price` given to `trace_model`, or None.
@@ -67,6 +81,7 @@ class Estimate:
     assumptions: list[str]
     reserved_bytes: int = 0
     bubble_seconds: float = 0.0
+    host_seconds: float = 0.0
     doubts: list[str] = field(default_factory=list)
     seconds_range: tuple[float, float] | None = None
     days: float | None = None
@@ -76,7 +91,9 @@ class Estimate:
     def __str__(self) -> str:
         warning = f"Uncertain: {self.doubts[0]} On that basis: " if self.doubts else ""
         fit = "fits" if self.fits else f"does not fit, by {format_bytes(-self.headroom)}"
-        return f"{warning}{format_seconds(self.seconds)} a step on {self.hardware}, bound by {self.bound}; it {fit}."
+        by_host = self.bound == "launch" and self.host_seconds > self.launch_seconds / 2
+        bound = "the host's launches" if by_host else self.bound
+        return f"{warning}{format_seconds(self.seconds)} a step on {self.hardware}, bound by {bound}; it {fit}."
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -101,9 +118,11 @@ def estimate(step: TimedStep, hardware: Profile, tokens: int | None) -> Estimate
     total = Times(*map(math.fsum, zip(*sums.values(), strict=True)))
     seconds = total.seconds
     at_peak = sum(flops / peak(hardware.matmul, key) for key, flops in step._useful_flops.items())
-    doubts = list(_profile_doubts(step, hardware))
-    experts = "grouped_matmul" in step._step.kernel_classes()
-    factor = 1 + (hardware.error_with_experts if experts else hardware.error)
+    doubts = [*_profile_doubts(step, hardware), *_method_doubts(timing)]
+    if "grouped_matmul" in step._step.kernel_classes():
+        factor = 1 + (hardware.error_with_experts or step.software.error_with_experts)
+    else:
+        factor = 1 + (hardware.error or step.software.error)
     run_tokens, price = step.settings.get("tokens"), step.settings.get("price")
     hours = run_tokens / tokens * seconds / 3600 if run_tokens and tokens else None
     reserved = timing.machine.reserved_bytes
@@ -137,6 +156,7 @@ def estimate(step: TimedStep, hardware: Profile, tokens: int | None) -> Estimate
             *doubts,
         ],
         bubble_seconds=timing.bubble_seconds,
+        host_seconds=timing.host_seconds,
         doubts=[*step.doubts, *doubts],
     )
 
@@ -157,12 +177,38 @@ def _pool_notes(step: StepCosts, machine: Machine) -> Iterator[str]:
         )
 
 
+def _method_doubts(timing: Timeline) -> Iterator[str]:
+    """Where much of the time goes to kernels whose rates no measurement backs."""
+    machine, seconds = timing.machine, defaultdict[str, float](float)
+    for kernel, times in timing.kernels:
+        if kernel.method and kernel.method.name in _IRREGULAR:
+            seconds[kernel.method.name] += times.seconds
+    for name, taken in seconds.items():
+        field_name = f"{machine.hardware.platform or 'other'}.methods.{name}"
+        guessed = machine.software.provenance.get(field_name) == "guessed"
+        if taken > _NOTABLE * timing.seconds and (guessed or name not in machine.runtime.methods):
+            yield (
+                f"{taken / timing.seconds:.0%} of the time is in {_IRREGULAR[name]}, whose rate on "
+                f"{machine.hardware.name} is a guess. It may be off several times over."
+            )
+
+
 def _profile_doubts(step: StepCosts, hardware: Profile) -> Iterator[str]:
     """What the step needs to know of the hardware, and its profile does not say."""
     if not hardware.host_bandwidth and step._step.kernel_classes() & {*HOST_COPIES}:
         yield (
             f"The step offloads to the host, but {hardware.name} has no host_bandwidth, so "
             f"{format_bytes(ASSUMED_HOST_BANDWIDTH)}/s is assumed."
+        )
+    double = sum(row.cost.flops for row in step._ops if row.dtype in ("float64", "complex128"))
+    if (
+        hardware.platform
+        and "float64" not in hardware.vector
+        and double > _NOTABLE * step.per_device.flops
+    ):
+        yield (
+            f"The step computes in float64, but {hardware.name} has no peak for that. Chips with "
+            "little or no hardware for it are tens of times slower than shown."
         )
     if "float32_highest" in step._useful_flops and "float32_highest" not in hardware.matmul:
         yield (

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from op_cost_tracer._analysis.rows import KernelRow
+from op_cost_tracer._graph.methods import Method, MethodName
 from op_cost_tracer._graph.work import HOST_COPIES
 from op_cost_tracer._hardware.profile import Profile
+from op_cost_tracer._software.software import Rates
 from op_cost_tracer._util.dtypes import dtype_bits, peak_name
 
 CAUSES = ("compute", "memory", "communication", "launch")
 ASSUMED_HOST_BANDWIDTH = 32e9  # PCIe 4.0 x16, for a profile that gives none
+_ATTENTION, _USUAL = Method("attention"), Rates()
 
 
 class Times(NamedTuple):
@@ -58,27 +61,62 @@ def peak_dtype(peaks: Mapping[str, float], dtype: str) -> str:
     return min(wider, key=dtype_bits) if wider else min(peaks, key=peaks.__getitem__)
 
 
-def kernel_times(kernel: KernelRow, hardware: Profile) -> Times:
-    """The time of one run of a kernel: the longer of its compute and memory times."""
+def kernel_times(
+    kernel: KernelRow, hardware: Profile, methods: Mapping[MethodName, Rates] | None = None
+) -> Times:
+    """The time of one run of a kernel: the longer of its compute and memory times.
+
+    `methods` are the software's rates. A method that it does not list costs nothing extra.
+    """
     efficiency = hardware.efficiency
     if kernel.kernel_class in HOST_COPIES:
         bandwidth = (hardware.host_bandwidth or ASSUMED_HOST_BANDWIDTH) * efficiency.links
         return Times(communication=kernel.bytes_moved / bandwidth + hardware.launch)
-    compute = kernel.other_flops / (peak(hardware.vector, kernel.dtype) * efficiency.vector)
+    method = kernel.method or (_ATTENTION if kernel.kernel_class == "attention" else None)
+    rates = methods.get(method.name) if methods and method else None
+    if method is None or rates is None:
+        method, rates = _ATTENTION, _USUAL
+
+    compute = _arithmetic_seconds(kernel, hardware) / rates.arithmetic
+    if rates.portable:
+        compute /= efficiency.portable
+    memory = _memory_seconds(kernel, hardware) / rates.bandwidth
+    seconds = max(compute, memory)
     if kernel.matmul_flops:
-        rate = peak(hardware.matmul, kernel.precision) * _matmul_share(kernel, hardware)
-        compute = max(compute, kernel.matmul_flops / rate)
-    cached = min(1, hardware.cache / kernel.bytes_moved) ** 2 if kernel.bytes_moved else 0
-    share = efficiency.memory * (efficiency.matmul_memory if kernel.kernel_class == "matmul" else 1)
-    memory = (1 - cached) * kernel.bytes_moved / (hardware.memory_bandwidth * share)
-    if cached:
-        memory += cached * kernel.bytes_moved / hardware.cache_bandwidth
-    seconds = max(compute, memory) + efficiency.ridge * min(compute, memory) * bool(
-        kernel.matmul_flops
-    )
+        # A matmul cannot fully hide its loads behind its arithmetic.
+        seconds += efficiency.ridge * min(compute, memory)
+    if rates.instructions:
+        issuing = rates.instructions * method.elements / _instruction_rate(hardware)
+        compute, seconds = max(compute, issuing), max(seconds, issuing)
+    extra = method.extra_passes * memory
+    launch = hardware.launch * (1 + rates.launches * method.elements)
     if compute >= memory:
-        return Times(compute=seconds, launch=hardware.launch)
-    return Times(memory=seconds, launch=hardware.launch)
+        return Times(compute=seconds, memory=extra, launch=launch)
+    return Times(memory=seconds + extra, launch=launch)
+
+
+def _arithmetic_seconds(kernel: KernelRow, hardware: Profile) -> float:
+    seconds = kernel.other_flops / (
+        peak(hardware.vector, kernel.dtype) * hardware.efficiency.vector
+    )
+    if not kernel.matmul_flops:
+        return seconds
+    rate = peak(hardware.matmul, kernel.precision) * _matmul_share(kernel, hardware)
+    return max(seconds, kernel.matmul_flops / rate)
+
+
+def _memory_seconds(kernel: KernelRow, hardware: Profile) -> float:
+    efficiency, size = hardware.efficiency, kernel.bytes_moved
+    share = efficiency.memory * (efficiency.matmul_memory if kernel.kernel_class == "matmul" else 1)
+    cached = min(1, hardware.cache / size) ** 2 if size else 0
+    seconds = (1 - cached) * size / (hardware.memory_bandwidth * share)
+    return seconds + cached * size / hardware.cache_bandwidth if cached else seconds
+
+
+def _instruction_rate(hardware: Profile) -> float:
+    """The simple instructions that all lanes get through in a second. A multiply-add is one."""
+    peak_rate = hardware.vector.get("int32") or peak(hardware.vector, "float32") / 2
+    return peak_rate * hardware.efficiency.vector
 
 
 def _matmul_share(kernel: KernelRow, hardware: Profile) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from op_cost_tracer._analysis.rows import KernelRow
 from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._software.software import Runtime, Software
 
@@ -28,6 +29,18 @@ class Machine:
     def fusion(self) -> float:
         own = self.hardware.efficiency.fusion
         return self.runtime.fusion if own is None else own
+
+    def dispatch(self, kernel: KernelRow) -> float:
+        """The host's seconds to launch a kernel. A CUDA graph launches its own."""
+        if kernel.launcher == "graph":
+            return 0.0
+        runtime = self.runtime
+        # A torch trace says what it compiled. For a built-in model, the software does.
+        if kernel.launcher == "compiled" or (self.software.compiles and not kernel.launcher):
+            seconds = runtime.compiled_dispatch
+        else:
+            seconds = runtime.library_dispatch if kernel.matmul_flops else runtime.dispatch
+        return seconds / self.hardware.efficiency.host
 
     @property
     def library_bytes(self) -> int:

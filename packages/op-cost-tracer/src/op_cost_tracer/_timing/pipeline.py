@@ -126,7 +126,7 @@ class Clock:
         durations, batches = self.durations(step), step.micro_batches
         busy = [batches * durations.load(s) + durations.updates[s] for s in range(step.stages)]
         stage = busy.index(max(busy))
-        kernels, collectives, bubble = [], [], 0.0
+        kernels, collectives, bubble, host = [], [], 0.0, 0.0
         for (piece, kind, trips), runs in step.calls(stage).items():
             timing = self.time(step.pieces[piece][kind], trips).timing
             for kernel, times in timing.kernels:
@@ -134,6 +134,7 @@ class Clock:
             for row, whole, exposed in timing.collectives:
                 collectives.append((row.repeated(runs * trips), runs * whole, runs * exposed))
             bubble += runs * timing.bubble_seconds
+            host += runs * timing.host_seconds
         if step.send:
             waiting, sends = (
                 max(0.0, step_seconds(step, durations) - busy[stage]),
@@ -142,7 +143,7 @@ class Clock:
             collectives.append((step.send.repeated(sends), sends * durations.send, waiting))
             with_free_links = step_seconds(step, durations._replace(send=0.0)) - busy[stage]
             bubble += min(waiting, max(0.0, with_free_links))
-        return Timing(kernels, collectives, bubble)
+        return Timing(kernels, collectives, bubble, host)
 
 
 class _Timed(NamedTuple):

@@ -25,6 +25,7 @@ class Timing(NamedTuple):
     kernels: list[tuple[KernelRow, Times]]
     collectives: list[tuple[Collective, float, float]]  # the whole seconds, and the exposed ones
     bubble_seconds: float  # the part of those in which other devices are waited for
+    host_seconds: float  # the part in which the host is
 
     @property
     def seconds(self) -> float:
@@ -56,7 +57,7 @@ def time_routine(
         seconds = trips * row.path_runs * each_run[number].seconds
         if row.kernel_class in HOST_COPIES:
             return Demand(row.kernel_class, seconds, 0, lost * seconds)
-        return Demand(COMPUTE, seconds)
+        return Demand(COMPUTE, seconds, dispatch=trips * row.path_runs * machine.dispatch(row))
 
     def typical(key: Key) -> Demand:
         kind, number = key
@@ -74,20 +75,36 @@ def time_routine(
     plan = schedule(order_tasks(routine.tasks, typical, trips), demand)
 
     kernels, bubble = [], 0.0
+    waits = _host_waits(routine.kernels, each_run, machine, plan.host_wait)
     for number, (row, run) in enumerate(zip(routine.kernels, each_run, strict=True)):
         if row.kernel_class in HOST_COPIES:
             kernels.append((row, Times(communication=plan.exposed.get(("kernel", number), 0.0))))
             continue
         own = trips * min(row.runs, row.path_runs)
         waited = (trips * row.path_runs - own) * run.seconds
-        kernels.append((row, Times(own * run.compute, own * run.memory, waited, own * run.launch)))
+        launch = own * run.launch + waits[number]
+        kernels.append((row, Times(own * run.compute, own * run.memory, waited, launch)))
         bubble += waited
     collectives = [
         (row, trips * links[number][1], plan.exposed.get(("collective", number), 0.0))
         for number, row in enumerate(routine.collectives)
     ]
-    timing = Timing(kernels, collectives, bubble)
+    timing = Timing(kernels, collectives, bubble, plan.host_wait)
     return _with_prefetching(timing, machine, trips) if machine.hardware.prefetch else timing, plan
+
+
+def _host_waits(
+    rows: Sequence[KernelRow], each_run: Sequence[Times], machine: Machine, seconds: float
+) -> list[float]:
+    """Share the wait for the host among the kernels that take longer to launch than to run."""
+    if not seconds:
+        return [0.0] * len(rows)
+    lags = [
+        row.path_runs * max(0.0, machine.dispatch(row) - run.seconds)
+        for row, run in zip(rows, each_run, strict=True)
+    ]
+    total = math.fsum(lags) or 1.0
+    return [seconds * lag / total for lag in lags]
 
 
 def _typical_seconds(row: KernelRow) -> float:
@@ -119,7 +136,7 @@ def _with_prefetching(timing: Timing, machine: Machine, trips: int) -> Timing:
 def _kernel_run_times(rows: Sequence[KernelRow], machine: Machine, fresh_bytes: int) -> list[Times]:
     """The time of one run of each kernel, with the effects that depend on the whole step."""
     hardware = machine.hardware
-    runs = [kernel_times(row, hardware) for row in rows]
+    runs = [kernel_times(row, hardware, machine.runtime.methods) for row in rows]
     if machine.fusion:
         # Elementwise work can hide inside matmuls only so far as there are matmuls.
         cover = sum(row.runs * _typical_seconds(row) for row in rows if _mostly_computes(row))

@@ -1,8 +1,9 @@
 """Time tasks in a fixed order: each starts when its inputs are there and its resource is free.
 
-The resources are the device's compute, each kind of link, and each direction of the host link.
-Every time here is the length of a longest path through the tasks, so no task that gets quicker can
-make the whole slower.
+The resources are the device's compute, each kind of link, each direction of the host link, and the
+host, which launches the kernels of an eager program one by one and may run ahead of them. Every time
+here is the length of a longest path through the tasks, so no task that gets quicker can make the
+whole slower.
 
 A loop is scheduled by itself, for a few trips, and the time that one more trip adds is extended
 to all of them. To the tasks around it, the loop is then one long task. It holds the compute
@@ -21,7 +22,7 @@ from typing import NamedTuple
 
 from op_cost_tracer._analysis.rows import Task
 
-COMPUTE = "compute"
+COMPUTE, HOST = "compute", "host"
 # The first, the last, and two between them, since the pattern of a double buffer has two trips.
 SCHEDULED_TRIPS = 4
 Key = tuple[str, int]  # a task's kind and number, which identify its row
@@ -36,6 +37,7 @@ class Demand(NamedTuple):
     # A transfer competes with kernels for memory and for cores. They lose this time to it, unless
     # they would have waited anyway.
     contention: float = 0.0
+    dispatch: float = 0.0  # the host's seconds to launch them
 
 
 class Order(NamedTuple):
@@ -58,12 +60,17 @@ class Slot(NamedTuple):
     key: Key
     bytes: float
     contention: float
+    dispatch: float
     loop: Schedule | None
     # A transfer that waited for a loop's use of its link really ran in the gaps of that use.
     earliest: float = 0.0
 
     def usage(self) -> Iterable[tuple[str, float]]:
-        return self.loop.busy.items() if self.loop else [(self.resource, self.seconds)]
+        if self.loop:
+            return self.loop.busy.items()
+        if self.dispatch:
+            return [(self.resource, self.seconds), (HOST, self.dispatch)]
+        return [(self.resource, self.seconds)]
 
 
 @dataclass
@@ -76,6 +83,7 @@ class Schedule:
     sent: dict[str, float]  # bytes, by resource
     slots: list[Slot]  # of the first SCHEDULED_TRIPS trips
     exposed: dict[Key, float] = field(default_factory=dict)  # what each transfer adds to compute
+    host_wait: float = 0.0  # what the host adds to both
 
 
 def schedule(order: Order, demand: Callable[[Key], Demand]) -> Schedule:
@@ -92,7 +100,11 @@ def schedule(order: Order, demand: Callable[[Key], Demand]) -> Schedule:
     if order.trips > SCHEDULED_TRIPS:
         seconds += (order.trips - SCHEDULED_TRIPS) * _trip_seconds(order, slots, busy)
     result = Schedule(order.trips, seconds, busy, sent, list(placed.values()))
-    if set(busy) - {COMPUTE}:
+    if HOST in busy:
+        # Transfers are blamed for what they would cost with an instant host, and the host for the rest.
+        unhurried = schedule(order, lambda key: demand(key)._replace(dispatch=0.0))
+        result.exposed, result.host_wait = unhurried.exposed, max(0.0, seconds - unhurried.seconds)
+    elif set(busy) - {COMPUTE}:
         result.exposed = _blame(result)
     return result
 
@@ -105,11 +117,11 @@ def unplaced_slots(order: Order, demand: Callable[[Key], Demand]) -> list[Slot]:
         if task.kind == "loop":
             loop = schedule(order.loops[index], demand)
             holds = COMPUTE if COMPUTE in loop.busy else next(iter(loop.busy), COMPUTE)
-            slots.append(Slot(0.0, loop.seconds, holds, key, 0, 0.0, loop))
+            slots.append(Slot(0.0, loop.seconds, holds, key, 0, 0.0, 0.0, loop))
         else:
-            resource, seconds, size, contention = demand(key)
-            slot = Slot(0.0, seconds / runs, resource, key, size / runs, contention / runs, None)
-            slots.append(slot)
+            resource, *totals = demand(key)
+            seconds, size, contention, dispatch = (total / runs for total in totals)
+            slots.append(Slot(0.0, seconds, resource, key, size, contention, dispatch, None))
     return slots
 
 
@@ -123,6 +135,10 @@ def _place(order: Order, slots: list[Slot], since: int | None = None) -> dict[in
     for number, needs in order.sequence:
         slot = slots[number % len(slots)]
         ready = max([ends[other] for other in needs], default=beginning)
+        if slot.dispatch:
+            # A kernel starts no sooner than the host gets to it, and ends no sooner than its launch.
+            ready = max(ready, free_at[HOST] + max(0.0, slot.dispatch - slot.seconds))
+            free_at[HOST] += slot.dispatch
         start = 0.0 if number == since else max(ready, free_at[slot.resource])
         end = start + slot.seconds
         for resource, seconds in slot.loop.busy.items() if slot.loop else ():
@@ -133,7 +149,7 @@ def _place(order: Order, slots: list[Slot], since: int | None = None) -> dict[in
         if start >= 0:
             earliest = max(ready, own_end[slot.resource])
             own_end[slot.resource] = earliest + end - start
-            placed[number] = Slot(start, end - start, *slot[2:7], earliest)
+            placed[number] = Slot(start, end - start, *slot[2:8], earliest)
     return placed
 
 

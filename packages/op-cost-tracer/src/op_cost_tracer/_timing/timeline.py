@@ -16,7 +16,7 @@ from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._software.software import Software
 from op_cost_tracer._timing.machine import Machine
 from op_cost_tracer._timing.pipeline import Clock, simulate, simulated_count
-from op_cost_tracer._timing.schedule import COMPUTE, SCHEDULED_TRIPS, Schedule
+from op_cost_tracer._timing.schedule import COMPUTE, HOST, SCHEDULED_TRIPS, Schedule
 
 _MMAP_THRESHOLD = 32 * 2**20  # the C library keeps smaller blocks for reuse
 # Loops nested deeper than this are one event, or their first trips would multiply without end.
@@ -52,7 +52,7 @@ class Timeline:
         fresh = sum(size for size in (heap, *outputs) if size >= _MMAP_THRESHOLD)
         self._clock = Clock(self.machine, fresh if self._step.stages == 1 else 0)
         timing = self._clock.timing(self._step)
-        self.kernels, self.collectives, self.bubble_seconds = timing
+        self.kernels, self.collectives, self.bubble_seconds, self.host_seconds = timing
         self.seconds = timing.seconds
 
     def tracks(self, most_jobs: int) -> Tracks:
@@ -79,8 +79,8 @@ class Timeline:
         found: dict[str, list[tuple[int, Event]]] = defaultdict(list, {COMPUTE: []})
         for resource, depth, event in _events(routine, plan, 0.0, 0):
             found[resource].append((depth, event))
-        links = [name for name in found if name not in (COMPUTE, *HOST_COPIES)] or ["links"]
-        names = {COMPUTE: COMPUTE}
+        links = [name for name in found if name not in (COMPUTE, HOST, *HOST_COPIES)] or ["links"]
+        names = {name: name for name in (HOST, COMPUTE) if name in found}
         names |= {
             name: f"communication ({name})" if links[1:] else "communication" for name in links
         }
@@ -99,6 +99,7 @@ def _events(
 ) -> Iterator[tuple[str, int, Event]]:
     """Each event with its resource, and with how many loops it lies in."""
     shown = min(plan.trips, SCHEDULED_TRIPS) if depth <= _MAX_DEPTH else 0
+    launched = start  # the host does not wait for the device
     for slot in plan.slots if shown else ():
         if slot.loop is not None:
             # A loop that waited for a busy link ran in the last part of its slot.
@@ -112,6 +113,9 @@ def _events(
             (slot.start, row.phase) if slot.resource == COMPUTE else (slot.earliest, TRANSFER)
         )
         yield slot.resource, depth, Event(start + at, slot.seconds, kind, name, row, slot.bytes)
+        if slot.dispatch:
+            yield HOST, depth, Event(launched, slot.dispatch, kind, name, row)
+            launched += slot.dispatch
     if rest := plan.trips - shown:
         share, name = rest / plan.trips, f"{rest:,} more trips of the loop"
         for resource, busy in plan.busy.items():

@@ -91,15 +91,16 @@ def no_mkldnn() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fused_optimizers_on_meta() -> Iterator[None]:
-    """Let an optimiser with `fused=True` take meta parameters."""
-    names, name = vars(sys.modules["torch.optim.optimizer"]), "_get_fused_kernels_supported_devices"
-    supported = names[name]
-    names[name] = lambda: [*supported(), "meta"]
+def optimizers_as_on_a_gpu() -> Iterator[None]:
+    """Let an optimiser take meta parameters with `fused=True`, and default to `foreach` anywhere."""
+    names = vars(sys.modules["torch.optim.optimizer"])
+    keys = "_get_fused_kernels_supported_devices", "_get_foreach_kernels_supported_devices"
+    original = {key: names[key] for key in keys}
+    names.update({key: lambda own=own: [*own(), "meta", "cpu"] for key, own in original.items()})
     try:
         yield
     finally:
-        names[name] = supported
+        names.update(original)
 
 
 # Tensors and modules

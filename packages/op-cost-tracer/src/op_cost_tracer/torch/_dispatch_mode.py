@@ -38,6 +38,7 @@ from op_cost_tracer.torch._user_tensors import UserTensors
 from op_cost_tracer.torch.rules import collectives
 from op_cost_tracer.torch.rules.arithmetic import OpCall, info, rule_by_kind
 from op_cost_tracer.torch.rules.loops import loop_of
+from op_cost_tracer.torch.rules.methods import eager_method
 from op_cost_tracer.torch.rules.products import RULES, allows_tf32
 from op_cost_tracer.torch.rules.traffic import ALIASES, FREE, mutated_names, traffic
 
@@ -336,7 +337,8 @@ class Recorder(_compat.DispatchMode):
                 return known
         elif func.namespace in ("aten", "prims"):
             if found := RULES.get(call.name) or rule_by_kind(call.name, func.tags):
-                return found(call)
+                work = found(call)
+                return dataclasses.replace(work, method=eager_method(call, work, func.tags))
             if parts := self._decomposed(func, call, args, kwargs):
                 return parts
         return self.rules.unknown_work(_op_info(name, func, call), self.tape.here().line)

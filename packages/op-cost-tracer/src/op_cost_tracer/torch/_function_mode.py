@@ -59,6 +59,7 @@ class FunctionMode(TorchFunctionMode):
         self.after_backward: list[Callable[[], None]] = []
         self._handlers: dict[Any, Callable[..., Any]] = {
             torch.nn.functional.scaled_dot_product_attention: fused_attention,
+            torch.nn.functional.dropout: _dropout,
             torch.tensor: _tensor,
             torch.empty: self._empty,
             torch.isin: self._isin,
@@ -217,6 +218,13 @@ class FunctionMode(TorchFunctionMode):
         return padded.transpose(0, 1) if batch_first else padded, torch.tensor(
             lengths, device="cpu"
         )
+
+
+def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """On a GPU, this is one kernel, which saves a mask of bytes."""
+    if training and 0 < p < 1 and not inplace and input.numel():
+        return torch.native_dropout(input, p, True)[0]
+    return torch.nn.functional.dropout(input, p, training, inplace)
 
 
 def _tensor(data: Any, **options: Any) -> Any:

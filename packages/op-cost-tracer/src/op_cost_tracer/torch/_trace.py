@@ -264,7 +264,7 @@ class TracedCall:
             ):
                 stack.enter_context(handle)
             stack.callback(watcher.reset, watcher.set(self.regions.enter))
-            stack.enter_context(_compat.fused_optimizers_on_meta())
+            stack.enter_context(_compat.optimizers_as_on_a_gpu())
             _keep_compiler_off(stack)
             # Autograd would run a GPU's backward pass on another thread, which is not traced.
             with (

@@ -13,6 +13,7 @@ import torch
 from op_cost_tracer.torch import _compat
 from op_cost_tracer.torch._abstract import CPU, META, AbstractTensor, Known, map_tensors, tensors_in
 from op_cost_tracer.torch._effect import Effect
+from op_cost_tracer.torch.rules.products import keeps_channels_last
 from op_cost_tracer.torch.rules.traffic import FREE, TEMPLATES
 
 aten = torch.ops.aten
@@ -99,6 +100,9 @@ def run_on_meta(func: _compat.OpOverload, args: Sequence[Any], kwargs: dict[str,
         # The meta kernel accepts only the operands that the GPU's fastest kernel accepts.
         narrow = [tensor.to(torch.bfloat16) for tensor in args[:2]]
         return func(*narrow, *args[2:], **kwargs).to(args[0].dtype)
+    if func is aten.convolution.default and keeps_channels_last(*args[:2]):
+        # The meta kernel does not, though those of every real device do.
+        return func(*args, **kwargs).movedim(1, -1).contiguous().movedim(-1, 1)
     return func(*args, **kwargs)
 
 

@@ -13,12 +13,14 @@ from jax import lax
 from op_cost_tracer._graph.formulas import (
     attention,
     causal_density,
+    convolution,
     elimination_flops,
     factorisation,
     grouped,
     matmul,
     svd_flops,
 )
+from op_cost_tracer._graph.methods import MethodName
 from op_cost_tracer._graph.op import OpInfo, TensorInfo
 from op_cost_tracer._graph.work import Kind, Work
 
@@ -114,7 +116,7 @@ def _convolution(op: OpInfo) -> Work:
         points, taps = points * result, taps * window
     groups = params["feature_group_count"] * params["batch_group_count"]
     m, n = out.shape[out_dims[0]] * points, out.shape[out_dims[1]] // groups
-    work = matmul(lhs, rhs, groups, m, n, rhs.shape[rhs_dims[1]] * taps)
+    work = convolution(matmul(lhs, rhs, groups, m, n, rhs.shape[rhs_dims[1]] * taps))
     # A weight's gradient sums over the batch, for which both operands are laid out anew.
     return dataclasses.replace(
         work, relayout=(0, 1) if lhs_dims[0] else (), precision=_precision(op, work)
@@ -154,12 +156,14 @@ def _cudnn_attention(op: OpInfo) -> Work:
     return dataclasses.replace(work, reads=reads)
 
 
-def _factorisation(flops: Callable[[int, int, OpInfo], float]) -> Callable[[OpInfo], Work]:
+def _factorisation(
+    method: MethodName, flops: Callable[[int, int, OpInfo], float]
+) -> Callable[[OpInfo], Work]:
     """`flops(m, n, op)` is the count for one m×n matrix."""
 
     def rule(op: OpInfo) -> Work:
         m, n = op.inputs[0].shape[-2:]
-        return factorisation(op.inputs[0], flops(m, n, op))
+        return factorisation(op.inputs[0], flops(m, n, op), method)
 
     return rule
 
@@ -206,21 +210,21 @@ RULES: dict[str, Callable[[OpInfo], Work]] = {
         for direction in ("fwd", "bwd")
         for wrapper in ("", "_wrapper")
     },
-    "cholesky": _factorisation(lambda m, n, op: n**3 / 3),
-    "cholesky_update": _factorisation(lambda m, n, op: 3 * n**2),
-    "lu": _factorisation(lambda m, n, op: elimination_flops(m, n)),
-    "geqrf": _factorisation(_householder),
-    "geqp3": _factorisation(_householder),
-    "householder_product": _factorisation(_householder),
-    "qr": _factorisation(lambda m, n, op: 2 * _householder(m, n, op)),
-    "ormqr": _factorisation(_apply_reflectors),
-    "svd": _factorisation(_svd),
-    "eig": _factorisation(_eig),
-    "eigh": _factorisation(lambda m, n, op: 9 * n**3),
-    "schur": _factorisation(lambda m, n, op: 25 * n**3),
-    "hessenberg": _factorisation(lambda m, n, op: 10 * n**3 / 3),
-    "tridiagonal": _factorisation(lambda m, n, op: 4 * n**3 / 3),
-    "triangular_solve": _factorisation(_triangular_solve),
+    "cholesky": _factorisation("triangular", lambda m, n, op: n**3 / 3),
+    "cholesky_update": _factorisation("triangular", lambda m, n, op: 3 * n**2),
+    "lu": _factorisation("elimination", lambda m, n, op: elimination_flops(m, n)),
+    "geqrf": _factorisation("householder", _householder),
+    "geqp3": _factorisation("householder", _householder),
+    "householder_product": _factorisation("householder", _householder),
+    "qr": _factorisation("householder", lambda m, n, op: 2 * _householder(m, n, op)),
+    "ormqr": _factorisation("householder", _apply_reflectors),
+    "svd": _factorisation("svd", _svd),
+    "eig": _factorisation("eigen", _eig),
+    "eigh": _factorisation("eigen", lambda m, n, op: 9 * n**3),
+    "schur": _factorisation("eigen", lambda m, n, op: 25 * n**3),
+    "hessenberg": _factorisation("householder", lambda m, n, op: 10 * n**3 / 3),
+    "tridiagonal": _factorisation("householder", lambda m, n, op: 4 * n**3 / 3),
+    "triangular_solve": _factorisation("triangular", _triangular_solve),
     "symmetric_product": lambda op: matmul(
         op.inputs[0],
         op.inputs[0],

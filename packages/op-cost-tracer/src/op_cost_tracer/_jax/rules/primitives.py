@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from op_cost_tracer._graph.formulas import HASH_OPS, fft_flops, power_flops, sort_flops
+from op_cost_tracer._graph.methods import Method, radix_sort
 from op_cost_tracer._graph.op import OpInfo
 from op_cost_tracer._graph.work import Kind, Work, main_dtype
 from op_cost_tracer._jax.rules import gather_ops, linalg
@@ -157,7 +158,8 @@ def _window_gradient(op: OpInfo) -> Work:
 def _sort(op: OpInfo) -> Work:
     keys = op.inputs[0]
     flops = sort_flops(keys.size, keys.shape[op.params["dimension"]])
-    return Work(Kind.KERNEL, keys.dtype, other_flops=flops)
+    method = radix_sort(keys.bytes // max(keys.size, 1))
+    return Work(Kind.KERNEL, keys.dtype, other_flops=flops, method=method)
 
 
 @_rule("top_k")
@@ -185,6 +187,7 @@ def _update(op: OpInfo, source: int, *, combines: bool) -> Work:
         in_place=((0, 0),) if op.outputs else (),
         written=0 if combines else values.bytes,
         updated=values.bytes if combines else 0,
+        method=Method("scatter", values.size) if op.name.startswith("scatter") else None,
     )
 
 

@@ -135,7 +135,8 @@ class Placement:
             split = len(whole[0][0].shape) - len(summed)
             m, n = math.prod(result.shape[len(batch) : split]), math.prod(result.shape[split:])
             dims = m, n, max(1, flops // (2 * result.size))
-        return dataclasses.replace(work, matmul_flops=flops, dims=dims, reads=None)
+        method = work.method and work.method._replace(elements=work.method.elements // shards)
+        return dataclasses.replace(work, matmul_flops=flops, dims=dims, method=method, reads=None)
 
     def _manual_collective(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         builder, op = self.builder, COLLECTIVES[eqn.primitive.name]

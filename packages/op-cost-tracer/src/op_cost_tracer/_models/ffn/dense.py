@@ -9,7 +9,15 @@ from jax import Array
 
 from op_cost_tracer._graph.regions import region
 from op_cost_tracer._models import kernels
-from op_cost_tracer._models.parts import Bound, CacheArray, Groups, LayerCache, Split, StepContext
+from op_cost_tracer._models.parts import (
+    Bound,
+    CacheArray,
+    Groups,
+    LayerCache,
+    Split,
+    StepContext,
+    kernels_of,
+)
 from op_cost_tracer._models.weights import COLUMNS, ROWS, Weights, linear
 
 
@@ -50,5 +58,5 @@ class Dense:
         gate = params.linear("gate", x, groups) if self.gated else None
         y = params.linear("up", x, groups)
         with region("activation"):
-            y = kernels.activate(y, gate, kernels.ACTIVATIONS[self.activation])
+            y = kernels_of(params.options).activate(y, gate, kernels.ACTIVATIONS[self.activation])
         return params.linear("down", y, groups, reduce=reduce)

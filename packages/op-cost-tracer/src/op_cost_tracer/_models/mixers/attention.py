@@ -26,6 +26,7 @@ from op_cost_tracer._models.parts import (
     Split,
     StepContext,
     indivisible,
+    kernels_of,
 )
 from op_cost_tracer._models.weights import COLUMNS, ROWS, Weight, Weights, linear, norm_weights
 
@@ -122,4 +123,4 @@ class Attention:
         if not self.rotary_width:
             return x
         with region("rotary"):
-            return kernels.rotate(x, *step.rotary[self.rotary_width])
+            return kernels_of(step.options).rotate(x, *step.rotary[self.rotary_width])

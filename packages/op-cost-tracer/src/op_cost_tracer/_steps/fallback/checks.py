@@ -87,6 +87,7 @@ def _check_options(where: str, options: Options) -> None:
         "cache_dtype": options.cache_dtype,
         "accumulate": options.accumulate > 1,
         "lora": options.lora,
+        "kernels=fused": options.kernels == "fused",
         "zero": options.zero,
         "loss_chunks": options.loss_chunks > 1,
         "offload_optimizer": options.offload_optimizer,

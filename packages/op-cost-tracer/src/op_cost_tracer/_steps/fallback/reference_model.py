@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto as auto
 from op_cost_tracer._graph.registry import RuleSet
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._public.report import Report
+from op_cost_tracer._software.software import resolve_software
 from op_cost_tracer._steps.fallback.skipped_work import skipped_work
 from op_cost_tracer.torch import _compat
 from op_cost_tracer.torch._abstract import META, DataDependentError
@@ -230,7 +231,8 @@ class _ReferenceStep:
 
     def _run(self, repeat: tuple[Any, ...]) -> tuple[Report, RuleSet]:
         rules = RuleSet(strict=False)
-        run, mode = TracedCall(rules, repeat), self.options.mode
+        software = resolve_software(self.options.software or "torch-eager")
+        run, mode = TracedCall(rules, repeat, software), self.options.mode
         caches = mode in ("prefill", "decode")
         flags = {"use_cache": caches, **({"logits_to_keep": 1} if caches else {})}
         flags = {key: value for key, value in flags.items() if key in self.accepts}

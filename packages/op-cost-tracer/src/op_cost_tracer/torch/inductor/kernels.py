@@ -15,6 +15,7 @@ from op_cost_tracer._graph.nodes import Op, Value
 from op_cost_tracer.torch._tape import Allocation, Loop, Tape, TracedOp
 from op_cost_tracer.torch.inductor.nodes import Node, Version, nodes_of
 from op_cost_tracer.torch.inductor.saving import saved_results
+from op_cost_tracer.torch.rules.methods import compiled_method
 
 _MOST_READS = 4  # Inductor's realize_reads_threshold, for a result that has several users
 
@@ -35,7 +36,7 @@ class FusedKernel:
         """Its ops as a fused region, in which the last one does all the reading and writing."""
         last = self.nodes[-1].op
         if self.loop is None:
-            return [last]
+            return [_library_call(last) if last.graph else last]
         idle = dataclasses.replace(last, work=dataclasses.replace(last.work, other_flops=0))
         *others, main = [op for node in self.nodes for op in node.charged] or [idle]
         return [
@@ -49,23 +50,19 @@ class FusedKernel:
         return Op(op.name, work, list(reads), writes, op.layer, phase, op.line, region, op.shards)
 
 
+def _library_call(op: TracedOp) -> Op:
+    work = dataclasses.replace(op.work, method=compiled_method(op.work.method))
+    return dataclasses.replace(op, work=work)
+
+
 def fuse_compiled(tape: Tape) -> list[FusedKernel]:
     """The kernels of a whole tape. This changes the lifetimes of its allocations to suit them."""
-    _narrow_masks(tape)
     nodes = nodes_of(tape)
     kernel_of = _join(_inline(nodes, saved_results(nodes)))
     kernels = sorted(dict.fromkeys(kernel_of.values()), key=lambda kernel: kernel.position)
     _find_traffic(kernel_of)
     _set_lifetimes(tape.allocations, nodes, kernels)
     return kernels
-
-
-def _narrow_masks(tape: Tape) -> None:
-    """Off a GPU, eager dropout draws a mask of floats. Compiled, it has a byte for each."""
-    masks = {op.outputs[0] for op in tape.ops if op.graph and op.name == "aten.bernoulli_"}
-    for allocation in tape.allocations:
-        if allocation.value in masks and allocation.producer:
-            allocation.bytes = allocation.value.bytes = allocation.value.size
 
 
 def _inline(nodes: list[Node], saved: set[Version]) -> list[Node]:

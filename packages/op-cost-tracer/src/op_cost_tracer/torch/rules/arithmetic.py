@@ -10,6 +10,7 @@ import torch
 
 from op_cost_tracer._graph import formulas
 from op_cost_tracer._graph.formulas import HASH_OPS
+from op_cost_tracer._graph.methods import Method, MethodName, radix_sort
 from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.work import Kind, Work
 from op_cost_tracer.torch._abstract import dtype_name, tensors_in
@@ -176,11 +177,12 @@ def _window(call: OpCall) -> int:
     return int(taps * call.args.get("grad_output", call.outputs[0]).numel())
 
 
-@_counts("sort median nanmedian mode kthvalue _unique2 unique_dim unique_consecutive")
-def _sort(call: OpCall) -> int:
+@rule("sort median nanmedian mode kthvalue _unique2 unique_dim unique_consecutive")
+def _sort(call: OpCall) -> Work:
     keys, dim = call.inputs[0], call.args.get("dim")
     length = keys.numel() if dim is None or not keys.dim() else keys.shape[dim]
-    return formulas.sort_flops(keys.numel(), length)
+    flops = formulas.sort_flops(keys.numel(), length)
+    return Work(Kind.KERNEL, call.dtype, other_flops=flops, method=radix_sort(keys.element_size()))
 
 
 _counts("topk")(lambda call: call.inputs[0].numel() * call.args["k"].bit_length())
@@ -233,17 +235,25 @@ def scattered(call: OpCall) -> tuple[int, bool]:
     return count, combines
 
 
-_counts(SCATTERS)(lambda call: math.prod(scattered(call)))
+@rule(SCATTERS)
+def _scatter(call: OpCall) -> Work:
+    count, combines = scattered(call)
+    return Work(
+        Kind.KERNEL,
+        call.dtype,
+        other_flops=count if combines else 0,
+        method=Method("scatter", count),
+    )
 
 
 def _factorisation(
-    names: str, flops: Callable[[int, int, OpCall], float], operand: int = 0
+    names: str, method: MethodName, flops: Callable[[int, int, OpCall], float], operand: int = 0
 ) -> None:
     @rule(names)
     def _(call: OpCall) -> Work:
         matrix = info(call.inputs[operand])
         m, n = matrix.shape[-2:]
-        return formulas.factorisation(matrix, flops(m, n, call))
+        return formulas.factorisation(matrix, flops(m, n, call), method)
 
 
 def _substitution(n: int, call: OpCall) -> float:
@@ -254,24 +264,33 @@ def _substitution(n: int, call: OpCall) -> float:
 
 
 _lu = formulas.elimination_flops
-_factorisation("linalg_cholesky_ex cholesky", lambda m, n, call: n**3 / 3)
-_factorisation("cholesky_inverse", lambda m, n, call: 2 * n**3 / 3)
+_factorisation("linalg_cholesky_ex cholesky", "triangular", lambda m, n, call: n**3 / 3)
+_factorisation("cholesky_inverse", "triangular", lambda m, n, call: 2 * n**3 / 3)
 _factorisation(
-    "linalg_lu linalg_lu_factor_ex _linalg_det _linalg_slogdet", lambda m, n, _: _lu(m, n)
+    "linalg_lu linalg_lu_factor_ex _linalg_det _linalg_slogdet",
+    "elimination",
+    lambda m, n, _: _lu(m, n),
 )
-_factorisation("geqrf linalg_householder_product", lambda m, n, call: 2 * _lu(m, n))
-_factorisation("linalg_qr", lambda m, n, call: 4 * _lu(m, n))
-_factorisation("linalg_inv_ex", lambda m, n, call: _lu(m, n) + 2 * n**3)
-_factorisation("_linalg_solve_ex", lambda m, n, call: _lu(m, n) + 2 * _substitution(n, call))
-_factorisation("linalg_lu_solve", lambda m, n, call: 2 * _substitution(n, call))
-_factorisation("cholesky_solve", lambda m, n, call: 2 * _substitution(n, call), operand=1)
-_factorisation("linalg_solve_triangular", lambda m, n, call: _substitution(n, call))
-_factorisation("triangular_solve", lambda m, n, call: _substitution(n, call), operand=1)
-_factorisation("_linalg_eigh", lambda m, n, call: 9 * n**3)
-_factorisation("linalg_eig", lambda m, n, call: 25 * n**3)
-_factorisation("_linalg_eigvals", lambda m, n, call: 10 * n**3)
+_factorisation("geqrf linalg_householder_product", "householder", lambda m, n, call: 2 * _lu(m, n))
+_factorisation("linalg_qr", "householder", lambda m, n, call: 4 * _lu(m, n))
+_factorisation("linalg_inv_ex", "elimination", lambda m, n, call: _lu(m, n) + 2 * n**3)
+_factorisation(
+    "_linalg_solve_ex", "elimination", lambda m, n, call: _lu(m, n) + 2 * _substitution(n, call)
+)
+_factorisation("linalg_lu_solve", "triangular", lambda m, n, call: 2 * _substitution(n, call))
+_factorisation(
+    "cholesky_solve", "triangular", lambda m, n, call: 2 * _substitution(n, call), operand=1
+)
+_factorisation("linalg_solve_triangular", "triangular", lambda m, n, call: _substitution(n, call))
+_factorisation(
+    "triangular_solve", "triangular", lambda m, n, call: _substitution(n, call), operand=1
+)
+_factorisation("_linalg_eigh", "eigen", lambda m, n, call: 9 * n**3)
+_factorisation("linalg_eig", "eigen", lambda m, n, call: 25 * n**3)
+_factorisation("_linalg_eigvals", "eigen", lambda m, n, call: 10 * n**3)
 _factorisation(
     "_linalg_svd",
+    "svd",
     lambda m, n, call: formulas.svd_flops(
         m, n, vectors=call.args["compute_uv"], full=call.args["full_matrices"]
     ),

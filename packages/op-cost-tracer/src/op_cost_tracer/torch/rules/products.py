@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from op_cost_tracer._graph.formulas import attention, causal_density, grouped, matmul
+from op_cost_tracer._graph.formulas import attention, causal_density, convolution, grouped, matmul
 from op_cost_tracer._graph.work import Kind, Work
 from op_cost_tracer.torch.rules.arithmetic import RULES, OpCall, info, rule
 
@@ -98,12 +98,25 @@ def _euclidean(call: OpCall) -> Work:
     )
 
 
+def keeps_channels_last(source: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether a convolution works, and gives its result, with the channels as the fastest axis."""
+    return source.dim() > 3 and any(x.stride(1) == 1 < x.stride(-1) for x in (source, weight))
+
+
 def _convolve(call: OpCall, source: torch.Tensor, weight: torch.Tensor, result: Any) -> Work:
     # A transposed convolution spreads each real input over the window; the rest is zeros.
     points = source if call.args.get("transposed") or "transpose" in call.name else result
     groups, channels = call.args.get("groups", 1), weight.shape[0]
     m, k = points.numel() // max(channels, 1), math.prod(weight.shape[1:])
-    return matmul(info(source), info(weight), groups, m, channels // groups, k)
+    work = matmul(info(source), info(weight), groups, m, channels // groups, k)
+    # cuDNN's matrix kernels want the channels last, so it copies other operands there and back. A
+    # window of one point is a plain matmul either way.
+    channels_last = keeps_channels_last(source, weight)
+    pointwise = k == weight.shape[1] and source.shape[2:] == result.shape[2:]
+    passes = 0.0 if channels_last or pointwise else 2.0
+    if call.args.get("bias") is not None:  # which a second kernel adds
+        passes += 2 * result.numel() / max(1, source.numel() + weight.numel() + result.numel())
+    return convolution(work, passes, channels_last=channels_last)
 
 
 @rule(
