@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from op_cost_tracer._analysis.rows import Buffer, Collective
+    from op_cost_tracer._compare import compare
+    from op_cost_tracer._formats.comparison_file import ComparedRow, Finding
     from op_cost_tracer._graph.cost import Cost
     from op_cost_tracer._graph.op import OpInfo, TensorInfo
     from op_cost_tracer._graph.regions import region
@@ -15,9 +17,13 @@ if TYPE_CHECKING:
         register_rule,
     )
     from op_cost_tracer._hardware.profile import Efficiency, Links
+    from op_cost_tracer._measured.read import read_trace
+    from op_cost_tracer._measured.timeline import Timeline
     from op_cost_tracer._planning.fit import fit
     from op_cost_tracer._planning.plans import Candidate, FitResult, Plan
+    from op_cost_tracer._public.comparison import Comparison
     from op_cost_tracer._public.hardware import Hardware
+    from op_cost_tracer._public.measure import measure
     from op_cost_tracer._public.report import Report
     from op_cost_tracer._public.trace import compiled_memory, trace
     from op_cost_tracer._serving.api import serve
@@ -56,6 +62,14 @@ __all__ = [
     "Serving",
     "plan_serving",
     "ServingPlans",
+    # Measuring
+    "read_trace",
+    "compare",
+    "measure",
+    "Timeline",
+    "Comparison",
+    "ComparedRow",
+    "Finding",
     # Rules
     "register_rule",
     "OpInfo",
@@ -73,11 +87,22 @@ _MODULES = (
     *("_graph.regions", "_graph.registry", "_steps.api", "_planning.fit", "_serving.api"),
     "_serving.search",
 )
+# These have their own places, as no other name should wait for their protobuf library.
+_MEASURING = {
+    "read_trace": "_measured.read",
+    "compare": "_compare",
+    "measure": "_public.measure",
+    "Timeline": "_measured.timeline",
+    "Comparison": "_public.comparison",
+    "ComparedRow": "_formats.comparison_file",
+    "Finding": "_formats.comparison_file",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that a program that only reads profiles need not wait for JAX.
-    for module in _MODULES if name in __all__ else ():
+    modules = [_MEASURING[name]] if name in _MEASURING else _MODULES
+    for module in modules if name in __all__ else ():
         found = vars(importlib.import_module(f"{__name__}.{module}"))
         if name in found:
             globals()[name] = found[name]

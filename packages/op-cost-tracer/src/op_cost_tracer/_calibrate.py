@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import time
@@ -27,14 +28,21 @@ _PEAKS = ("float32", "float32_high", "float32_highest", "bfloat16")
 Probe = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
-def calibrate(*, progress: bool) -> Profile:
-    device = jax.local_devices()[0]
-    probes = _probes(small=device.platform == "cpu")
+@functools.cache
+def local_profile(platform: str) -> Profile:
+    """A quick measurement, which a process makes once."""
+    with jax.default_device(jax.local_devices(backend=platform)[0]):
+        return calibrate(progress=False, platform=platform, rounds=1)
+
+
+def calibrate(*, progress: bool, platform: str | None = None, rounds: int = _ROUNDS) -> Profile:
+    devices = jax.local_devices(backend=platform)
+    device, probes = devices[0], _probes(devices)
     seconds: dict[str, float] = {}
-    with progress_bar("Measuring", _ROUNDS * len(probes), shown=progress) as tick:
+    with progress_bar("Measuring", rounds * len(probes), shown=progress) as tick:
         programs = {name: jax.jit(fn) for name, (fn, _) in probes.items()}
         # The best round counts, as the others may have met a busy spell.
-        for name in [*probes] * _ROUNDS:
+        for name in [*probes] * rounds:
             times = _time(programs[name], probes[name][1])
             # A virtual machine can be several times slower to hand out pages, for a while.
             taken = min(times) if name in ("paging", "memory") else statistics.median(times)
@@ -71,7 +79,7 @@ def calibrate(*, progress: bool) -> Profile:
         launch=float(f"{launch:.3g}"),
         matmul={name: round(scale * rate(name, "matmul_flops"), -3) for name in _PEAKS},
         vector={"float32": rate("vector", "other_flops")},
-        links=Links(bandwidth=rate("links", "comm_bytes"), node_size=jax.local_device_count())
+        links=Links(bandwidth=rate("links", "comm_bytes"), node_size=len(devices))
         if "links" in probes
         else None,
         efficiency=Efficiency(
@@ -81,7 +89,7 @@ def calibrate(*, progress: bool) -> Profile:
     )
 
 
-def _probes(*, small: bool) -> dict[str, Probe]:
+def _probes(devices: list[jax.Device]) -> dict[str, Probe]:
     def array(*shape: int, dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32) / 32, dtype)
 
@@ -91,7 +99,7 @@ def _probes(*, small: bool) -> dict[str, Probe]:
     def products(x: jax.Array) -> jax.Array:
         return lax.fori_loop(0, 64, lambda _, y: y @ x, x)
 
-    side, length = (1024, 2**25) if small else (8192, 2**27)
+    side, length = (1024, 2**25) if devices[0].platform == "cpu" else (8192, 2**27)
     probes: dict[str, Probe] = {
         "float32": (lambda x: x @ x, (array(side, side),)),
         "float32_high": (lambda x: jnp.dot(x, x, precision="high"), (array(side, side),)),
@@ -107,8 +115,8 @@ def _probes(*, small: bool) -> dict[str, Probe]:
         ),
         "launch": (repeated(lambda x: jnp.tanh(x @ x), 256), (array(16, 16),)),
     }
-    if (count := jax.local_device_count()) > 1:
-        mesh = jax.sharding.Mesh(np.array(jax.local_devices()), ("devices",))
+    if (count := len(devices)) > 1:
+        mesh = jax.sharding.Mesh(np.array(devices), ("devices",))
         split = jax.P("devices")
         total = jax.shard_map(
             lambda x: lax.psum(x, "devices"), mesh=mesh, in_specs=split, out_specs=jax.P()

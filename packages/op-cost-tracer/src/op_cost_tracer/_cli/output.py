@@ -18,6 +18,7 @@ from op_cost_tracer._util.files import write_text
 from op_cost_tracer._util.text import one_line
 
 _ENDINGS = {".json": "json", ".csv": "csv", ".html": "html", ".htm": "html"}
+_INPUTS = ("model", "hardware", "software", "engine", "old", "new", "log", "trace", "report")
 
 
 def output_format(arguments: SimpleNamespace, known: Collection[str]) -> str:
@@ -29,7 +30,7 @@ def output_format(arguments: SimpleNamespace, known: Collection[str]) -> str:
             f"op-cost {arguments.command} writes no {chosen}. Give --format {' or '.join(known)}."
         )
     check_folder(arguments.file)
-    refuse_to_replace(arguments, ("model", "hardware", "software", "engine", "old", "new", "log"))
+    refuse_to_replace(arguments, _INPUTS)
     return chosen
 
 

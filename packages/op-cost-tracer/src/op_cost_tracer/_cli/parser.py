@@ -144,6 +144,18 @@ def make_command() -> click.Group:
             formats=("table", "json", "html"),
         ),
         _command(
+            "compare",
+            "Why a measured step is slower than it should be. TRACE is what JAX's or PyTorch's "
+            "profiler wrote, or file.py:name, which is run here. OTHER is the step's saved report, "
+            "or a second trace to compare with.",
+            click.Argument(["trace"], type=click.Path()),
+            click.Argument(["report"], type=click.Path(), required=False, metavar="[OTHER]"),
+            _flag("--hardware", _HARDWARE, "What it ran on; by default, the trace's chip."),
+            _flag("--device", kinds.count(2**20, least=0), "Which device or rank. [default: 0]"),
+            _flag("--by", kinds.choice("layer", "op", "phase"), "The rows."),
+            formats=("table", "json", "html"),
+        ),
+        _command(
             "diff",
             "Compare two saved reports by layer.",
             click.Argument(["old"], type=click.Path(), metavar="A.json"),
@@ -161,7 +173,8 @@ def make_command() -> click.Group:
             "Write a profile: of the local device, or fitted to a measured step.",
             _flag("--report", _FILE, "The saved report of a step that you ran."),
             _flag("--measured", kinds.SECONDS, "How long that step took, like 910ms."),
-            _flag("--hardware", _HARDWARE, "The profile to adjust; by default, the report's."),
+            _flag("--trace", _FILE, "A profiler's trace or file.py:name, to fit by kernel class."),
+            _flag("--hardware", _HARDWARE, "The profile to adjust; by default, that of the run."),
             _flag("-o --output file", _FILE, "By default, it is named after the profile."),
         ),
         _command(

@@ -1,4 +1,4 @@
-"""`file.py:name`: trace a step that the user's own file builds."""
+"""`file.py:name`: trace or measure a step that the user's own file builds."""
 
 from __future__ import annotations
 
@@ -9,10 +9,6 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from op_cost_tracer._public.report import Report
-from op_cost_tracer._public.trace import trace
 from op_cost_tracer._util.checks import suggest
 
 _MODULE = "_op_cost_user_file"
@@ -22,7 +18,8 @@ def is_user_file(model: str) -> bool:
     return re.fullmatch(r".*\.py(:[^/\\]*)?", model, re.S) is not None
 
 
-def trace_user_file(model: str, **options: Any) -> Report:
+def call_on_user_file(action: str, model: str, **options: Any) -> Any:
+    """`action` is "trace" or "measure", which each front end has."""
     file, _, name = model.rpartition(":")
     if not file.endswith(".py") or not name:
         raise ValueError(
@@ -33,7 +30,7 @@ def trace_user_file(model: str, **options: Any) -> Report:
         raise FileNotFoundError(f"There is no file {file}.")
     sys.path.insert(0, str(path.parent))  # as for a script, so that it finds its neighbours
     try:
-        return _trace(_load(path), file, name, options)
+        return _call(action, _load(path), file, name, options)
     except (Exception, SystemExit) as error:
         lines = [
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
@@ -57,7 +54,7 @@ def _load(path: Path) -> dict[str, Any]:
     return vars(module)
 
 
-def _trace(names: dict[str, Any], file: str, name: str, options: dict[str, Any]) -> Report:
+def _call(action: str, names: dict[str, Any], file: str, name: str, options: dict[str, Any]) -> Any:
     functions = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
     if not callable(names.get(name)):
         raise ValueError(
@@ -73,10 +70,11 @@ def _trace(names: dict[str, Any], file: str, name: str, options: dict[str, Any])
         raise ValueError(
             f"{name}() must return (fn, args), with args a tuple, but returned {built!r:.80}."
         )
+    import jax  # late, as a command that reads only files need not wait for it
+
     fn, args = built
     torch = sys.modules.get("torch")
+    front_end = "op_cost_tracer"
     if torch and any(isinstance(x, torch.Tensor | torch.nn.Module) for x in jax.tree.leaves(built)):
-        from op_cost_tracer.torch import trace as trace_torch
-
-        return trace_torch(fn, **options)(*args)
-    return trace(fn, **options)(*args)
+        front_end = "op_cost_tracer.torch"
+    return getattr(importlib.import_module(front_end), action)(fn, **options)(*args)

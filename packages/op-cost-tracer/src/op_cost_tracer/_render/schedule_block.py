@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from op_cost_tracer._render.blocks import Block
 from op_cost_tracer._timing.schedule import COMPUTE
@@ -22,23 +23,36 @@ class Bar(NamedTuple):
 
 def schedule_block(timeline: Timeline, micro_batches: int) -> Block | None:
     events, shown = timeline.tracks(_MOST_JOBS)
-    spans = _spans_of_later_trips(events.get(COMPUTE, []))
     if COMPUTE in events:
         hint = "A gap in compute is time spent waiting for a transfer, or lost to one beside it."
     else:
         hint = "Each bar is a pass over one micro-batch. The gaps are the bubble, in which a stage waits."
     if shown < micro_batches:
         hint += f" This is a step of {shown:,} micro-batches; the real one repeats the middle, up to {micro_batches:,}."
-    if spans:
+    if _spans_of_later_trips(events.get(COMPUTE, [])):
         hint += (
             " A loop, such as the one over layers, shows its first trips. The rest are one"
             " bar, whose height is the share of the time that the track is busy."
         )
-    names = [name for name in events if events[name]][:: -(-len(events) // _MOST_TRACKS)]
+    return tracks_block(drawn_tracks(events), hint)
+
+
+def drawn_tracks(events: dict[str, list[Event]]) -> list[tuple[str, list[Bar]]]:
+    """Predicted or measured events, as no more bars than a page can show."""
+    spans = _spans_of_later_trips(events.get(COMPUTE, []))
+    names = [name for name in events if events[name]][:: -(-len(events) // _MOST_TRACKS) or 1]
     tracks = {name: [_bar(event, name, spans) for event in events[name]] for name in names}
-    end = max((bar.start + bar.seconds for bars in tracks.values() for bar in bars), default=0.0)
-    drawn = [(name, _merged(bars, end * _FINEST)) for name, bars in tracks.items()]
-    return {"type": "schedule", "hint": hint, "seconds": end, "tracks": drawn} if end else None
+    finest = _end(tracks.values()) * _FINEST
+    return [(name, _merged(bars, finest)) for name, bars in tracks.items()]
+
+
+def tracks_block(tracks: Sequence[tuple[str, Sequence[Any]]], hint: str) -> Block | None:
+    end = _end(bars for _, bars in tracks)
+    return {"type": "schedule", "hint": hint, "seconds": end, "tracks": tracks} if end else None
+
+
+def _end(tracks: Iterable[Sequence[Any]]) -> float:
+    return max((start + seconds for bars in tracks for start, seconds, *_ in bars), default=0.0)
 
 
 def _spans_of_later_trips(computing: list[Event]) -> list[tuple[float, float]]:

@@ -12,6 +12,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from op_cost_tracer.torch._abstract import DataDependentError
+from op_cost_tracer.torch._measure import measure
 from op_cost_tracer.torch._trace import trace
 
-__all__ = ["trace", "DataDependentError"]
+__all__ = ["trace", "measure", "DataDependentError"]

@@ -17,9 +17,12 @@ from op_cost_tracer._util.units import parse_seconds
 
 def run(arguments: SimpleNamespace) -> int:
     check_folder(arguments.file)
-    refuse_to_replace(arguments, ["report"])  # a profile may be adjusted in place
+    refuse_to_replace(arguments, ["report", "trace"])  # a profile may be adjusted in place
     adjusting = arguments.report or arguments.measured or arguments.hardware
-    hardware = _adjusted(arguments) if adjusting else Hardware.calibrate(progress=True)
+    if arguments.trace:
+        hardware = _fitted(arguments)
+    else:
+        hardware = _adjusted(arguments) if adjusting else Hardware.calibrate(progress=True)
     names = (f"{hardware.name}{f'-{n}' * (n > 1)}.toml" for n in itertools.count(1))
     path = arguments.file or next(name for name in names if not Path(name).exists())
     write(path, to_toml(hardware))
@@ -31,6 +34,17 @@ def run(arguments: SimpleNamespace) -> int:
     return 0
 
 
+def _fitted(arguments: SimpleNamespace) -> Hardware:
+    if arguments.measured:
+        raise ValueError(
+            "--measured has no effect with --trace, which has the times. Leave it out."
+        )
+    # The readers are slow to import, and only this needs them.
+    from op_cost_tracer._cli.commands.compare import comparison_of
+
+    return _renamed(comparison_of(arguments).calibrated(), "-fitted")
+
+
 def _adjusted(arguments: SimpleNamespace) -> Hardware:
     if not (arguments.report and arguments.measured):
         raise ValueError(
@@ -39,5 +53,9 @@ def _adjusted(arguments: SimpleNamespace) -> Hardware:
     seconds, report = parse_seconds("--measured", arguments.measured), Report.load(arguments.report)
     if (hardware := resolve(arguments.hardware) if arguments.hardware else report.hardware) is None:
         raise ValueError(f"{arguments.report} names no hardware. Add --hardware NAME.")
-    name = re.sub(r"[^\w.-]+", "-", hardware.name).strip(".-")[:80].removesuffix("-adjusted")
-    return dataclasses.replace(hardware.adjusted(report, seconds), name=f"{name}-adjusted")
+    return _renamed(hardware.adjusted(report, seconds), "-adjusted")
+
+
+def _renamed(hardware: Hardware, ending: str) -> Hardware:
+    name = re.sub(r"[^\w.-]+", "-", hardware.name).strip(".-")[:80].removesuffix(ending)
+    return dataclasses.replace(hardware, name=name + ending)

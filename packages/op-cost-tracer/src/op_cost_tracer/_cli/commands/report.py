@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from op_cost_tracer._cli.output import given, say, show, write
-from op_cost_tracer._cli.user_file import is_user_file, trace_user_file
+from op_cost_tracer._cli.user_file import call_on_user_file, is_user_file
 from op_cost_tracer._formats.report_file import to_json
 from op_cost_tracer._graph.registry import UnknownOpWarning
 from op_cost_tracer._options.declare import defaults_of
@@ -59,7 +59,7 @@ def _user_report(model: str, flags: dict[str, Any]) -> Report:
         )
     # What the user's file prints must not end up in the report.
     with contextlib.redirect_stdout(sys.stderr):
-        report = trace_user_file(model, **flags)
+        report = call_on_user_file("trace", model, **flags)
     return dataclasses.replace(report, settings={"model": model, **flags})
 
 

@@ -1,0 +1,1 @@
+"""Profilers' traces: reading them, and setting them beside a prediction."""

@@ -1,0 +1,105 @@
+"""Find the layer and the phase that a report gives to each op of a trace."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from op_cost_tracer._analysis.rows import KernelRow
+from op_cost_tracer._graph.nodes import TOP
+from op_cost_tracer._measured.events import Call
+from op_cost_tracer._measured.timeline import named_scopes
+
+Label = tuple[str, str]  # a layer, and a phase or ""
+_DEEPEST = 8  # how often the gaps between matched ops are matched again
+# Ops that a profiler and our trace know by different names.
+_SAME_OP = {
+    "attention": re.compile(r"attention"),
+    "convolution": re.compile(r"convolution"),
+    "batch_norm": re.compile(r"batch_norm"),
+    "copy": re.compile(r"^(clone|to_copy|copy|contiguous)$"),
+}
+
+
+def by_scope(
+    calls: Collection[Call], layers: Collection[str], tags: Mapping[str, Label]
+) -> dict[Call, Label]:
+    """In JAX, an op's name holds its scopes: the program's own, or those that `measure` added."""
+    paths = {tuple(layer.split("/")): layer for layer in layers}
+    deepest = max(map(len, paths), default=0)
+
+    @functools.cache
+    def label(scope: str) -> Label | None:
+        names = tuple(named_scopes(scope).split("/"))
+        if tags:
+            return next((tags[name] for name in names[::-1] if name in tags), None)
+        # The layer is the longest run of the scopes, and of those the innermost.
+        for size in range(min(deepest, len(names)), 0, -1):
+            for start in range(len(names) - size, -1, -1):
+                if layer := paths.get(names[start : start + size]):
+                    return layer, ""
+        return (TOP, "") if scope and set(layers) == {TOP} else None
+
+    return {call: found for call in calls if (found := label(call.scope))}
+
+
+def by_order(calls: Sequence[Call], kernels: Sequence[KernelRow]) -> dict[Call, Label]:
+    """In torch, one step's ops run in the report's order.
+
+    If an op occurs equally often in both, its occurrences are paired in turn. The stretches between
+    those pairs are matched in the same way. An op that is left joins a layer only if the matched
+    ops on both its sides belong to that layer.
+    """
+    measured = [(_plain(call.op), call.phase == "backward") for call in calls]
+    predicted = [(_plain(row.name), row.phase in ("backward", "recompute")) for row in kernels]
+    pairs: dict[int, int] = {}
+
+    def match(here: range, there: range, depth: int) -> None:
+        places: dict[tuple[str, bool], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for index in here:
+            places[measured[index]][0].append(index)
+        for index in there:
+            places[predicted[index]][1].append(index)
+        equal = (zip(a, b, strict=True) for a, b in places.values() if len(a) == len(b))
+        found = sorted(pair for group in equal for pair in group)
+        pairs.update(found)
+        if found and depth < _DEEPEST:
+            edges = [(here.start - 1, there.start - 1), *found, (here.stop, there.stop)]
+            for (a, b), (next_a, next_b) in itertools.pairwise(edges):
+                if next_a > a + 1 and next_b > b + 1:
+                    match(range(a + 1, next_a), range(b + 1, next_b), depth + 1)
+
+    match(range(len(calls)), range(len(kernels)), 0)
+    labels = {index: (kernels[row].layer, kernels[row].phase) for index, row in pairs.items()}
+    for before, after in itertools.pairwise(sorted(labels)):
+        if labels[before] == labels[after]:
+            labels |= dict.fromkeys(range(before + 1, after), labels[before])
+    return {calls[index]: label for index, label in labels.items()}
+
+
+def by_modules(
+    calls: Collection[Call], ordered: Mapping[Call, Label], tags: Mapping[str, Label]
+) -> dict[Call, Label]:
+    """Complete a match by order with what torch itself says of each op.
+
+    That is its module, if `tags` knows it, or else the forward op that it differentiates.
+    """
+    labels = dict(ordered)
+    for call in calls:
+        origin = call.origin and ordered.get(call.origin.outer or call.origin)
+        if call.scope in tags:
+            inside = f"{call.scope}/".lstrip("/")
+            if call not in ordered or not f"{ordered[call][0]}/".startswith(inside):
+                labels[call] = tags[call.scope]
+        elif origin and call not in ordered:
+            labels[call] = origin[0], ""
+    return labels
+
+
+@functools.cache
+def _plain(op: str) -> str:
+    name = re.split(r"::|\.", op)[-1].strip("_")
+    return next((same for same, pattern in _SAME_OP.items() if pattern.search(name)), name)
