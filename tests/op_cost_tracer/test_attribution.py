@@ -192,3 +192,9 @@ def test_lines_are_the_callers_even_inside_cached_library_functions():
     lines = trace(twice)(X).by("line")
     assert list(lines) == [f"test_attribution.py:{first + i}" for i in range(2)]
     assert len({cost.flops for cost in lines.values()}) == 1
+
+
+@pytest.mark.parametrize("folder", ["jax", "flax", "work"])
+def test_a_line_is_the_users_whatever_their_folder_is_called(folder):
+    fn = eval(compile("lambda x: x @ x", f"/home/{folder}/model.py", "eval"))
+    assert list(trace(fn)(jax.ShapeDtypeStruct((4, 4), "float32")).by("line")) == ["model.py:1"]

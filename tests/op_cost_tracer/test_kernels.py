@@ -2,6 +2,9 @@
 
 import functools
 import importlib
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -154,6 +157,27 @@ def test_megablox_goes_by_its_cost_estimate():
         (128, 256, 512),
         (256, 512, 128),
     ]
+
+
+def copy_of(name, folder):
+    original = Path(kernels(name).__file__)
+    (folder / "backend.py").write_text(original.read_text())
+    return SimpleNamespace(**runpy.run_path(str(folder / "backend.py")))
+
+
+def test_a_copy_of_megablox_is_a_grouped_matmul(tmp_path):
+    library, flops = copy_of("tpu.megablox.gmm", tmp_path), 2 * 1024 * 256 * 512
+    for fn, shapes in (
+        (library.gmm, [(1024, 256), (8, 256, 512)]),
+        (library.tgmm, [(256, 1024), (1024, 512)]),
+    ):
+        check(fn, (*(bf16(*shape) for shape in shapes), ints(8)), flops, flops, "grouped_matmul")
+
+
+def test_a_copy_of_flash_attention_is_attention(tmp_path):
+    attend = copy_of("tpu.flash_attention", tmp_path).flash_attention
+    args = [bf16(BATCH, HEADS, LENGTH, WIDTH)] * 3
+    check(functools.partial(attend, causal=True), args, SQUARE, CAUSAL * SQUARE)
 
 
 def test_megablox_reads_only_the_experts_that_its_rows_can_reach():

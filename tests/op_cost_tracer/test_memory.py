@@ -220,31 +220,36 @@ def test_what_is_live_adds_up_to_the_peak(steps):
     assert SIZE <= donated.peak_memory <= kept.peak_memory >= 2 * SIZE
 
 
-IGNORED_CHECKPOINTS = pytest.mark.xfail(
-    jax.__version__.startswith("0.10."),
-    reason="this CPU compiler recomputes unrolled checkpoints early, and so saves little memory",
-    raises=AssertionError,
-    strict=True,
-)
+def test_an_activation_is_recomputed_from_its_matmul():
+    def loss(ws, x):
+        return functools.reduce(lambda x, w: jax.nn.gelu(x @ w), ws, x).sum()
+
+    x = jax.ShapeDtypeStruct((2**14, 64), jnp.float32)
+    w = jax.ShapeDtypeStruct((64, 64), jnp.float32)
+    shallow, deep = (trace(jax.grad(loss))([w] * n, x).peak_memory for n in (4, 14))
+    assert (deep - shallow) / 10 == pytest.approx(2 * SIZE, rel=0.01)  # a product and its gelu
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "style",
-    [
-        "unrolled",
-        "scanned",
-        pytest.param("rematerialised", marks=IGNORED_CHECKPOINTS),
-        "scanned and rematerialised",
-    ],
-)
-@pytest.mark.parametrize("model", ["mlp", "cnn", "transformer"])
-def test_train_steps_are_near_xla(model, style, programs, standard_promotion):
-    if jax.default_backend() != "cpu":
-        pytest.skip("the model of memory is checked against XLA's CPU compiler")
-    step, args = programs.train_step(*getattr(programs, model)(style), optax.adam(1e-3))
-    ours = trace(step, donate_argnums=(0, 1))(*args).peak_memory
-    assert ours == pytest.approx(compiled_memory(step, donate_argnums=(0, 1))(*args), rel=0.15)
+def test_a_barrier_stores_what_would_be_fused():
+    assert trace(lambda x: lax.optimization_barrier(x * 2).sum())(ARRAY).peak_memory == 2 * SIZE + 4
+
+
+@pytest.mark.parametrize(("clipped", "gradients"), [(False, 1), (True, 12)])
+def test_a_gradient_is_freed_as_soon_as_its_weight_can_be_updated(clipped, gradients):
+    def step(ws, x):
+        grads = jax.grad(lambda ws: functools.reduce(jnp.matmul, ws, x).sum())(ws)
+        scale = 1 / optax.tree.norm(grads) if clipped else 0.1
+        return [w - scale * grad for w, grad in zip(ws, grads, strict=True)]
+
+    report = trace(step, donate_argnums=0)([ARRAY] * 12, jax.ShapeDtypeStruct((2, 1024), "float32"))
+    assert report.peak_memory == pytest.approx((12 + gradients) * SIZE, rel=0.01)
+
+
+@pytest.mark.parametrize(("shift", "arrays"), [(0, 1), (1, 2)])
+def test_a_stencil_cannot_overwrite_its_input(shift, arrays):
+    step = lambda _, u: u + (jnp.roll(u, shift, 0) if shift else u)
+    report = trace(lambda u: lax.fori_loop(0, 9, step, u), donate_argnums=0)(ARRAY)
+    assert report.peak_memory == pytest.approx(arrays * SIZE, abs=64)
 
 
 @pytest.mark.parametrize(

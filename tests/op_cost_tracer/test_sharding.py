@@ -116,6 +116,20 @@ def test_sixteen_bit_collectives_are_not_widened():
     assert trace(lambda x: x.T @ x)(x).per_device.comm_bytes == 98_304 // 2
 
 
+@pytest.mark.parametrize("cast_first", [True, False])
+@pytest.mark.parametrize("dtypes", [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_an_array_is_gathered_in_the_narrower_dtype_of_a_cast(dtypes, cast_first):
+    """As in what XLA compiles for an H100, although its partitioner may gather the wider."""
+    mesh, (stored, used) = abstract("auto", i=4), dtypes
+    gather = lambda w: lax.with_sharding_constraint(w, P())
+    product = jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(P("i"), P()), out_specs=P("i"))
+    fn = lambda x, w: product(x, gather(w.astype(used)) if cast_first else gather(w).astype(used))
+    report = trace(fn)(
+        on(mesh, (512, 128), "i", dtype=used), on(mesh, (128, 128), "i", dtype=stored)
+    )
+    assert [(c.op, c.bytes) for c in report.collectives] == [("all_gather", WHOLE // 2 * 3 // 4)]
+
+
 def test_a_program_that_xla_cannot_partition_says_so():
     unlowerable = jax.extend.core.Primitive("reciprocal")
     unlowerable.def_abstract_eval(lambda x: x)

@@ -20,6 +20,7 @@ from op_cost.software_bench import eager, fine_tuning
 from op_cost.torch_speed import torch_speed
 from op_cost.validation import layouts, published
 from op_cost.whole_step import build_step
+from op_cost.xla_memory import memory, studied_memory
 from op_cost_tracer import Hardware, compiled_memory, trace, trace_model
 from op_cost_tracer._models.families.registry import read_architecture
 from op_cost_tracer._options.model import Options
@@ -166,15 +167,6 @@ def _error(work, ours, peer_name, peer, unit, under=None):
     )
 
 
-def memory():
-    for model in (programs.mlp, programs.cnn, programs.transformer):
-        for style in programs.STYLES:
-            step, args = programs.train_step(*model(style))
-            ours = trace(step, donate_argnums=(0, 1))(*args).peak_memory
-            theirs = compiled_memory(step, donate_argnums=(0, 1))(*args)
-            yield _error(f"{model.__name__}, {style}", ours, "XLA", theirs, "B", under=15)
-
-
 def communication():
     if jax.device_count() < 8:  # a process of its own, as more devices would change the timings
         code = "import jax; jax.config.update('jax_num_cpu_devices', 8); import bench_op_cost_tracer as b"
@@ -259,6 +251,7 @@ if __name__ == "__main__":
         start_up,
         torch_speed,
         memory,
+        studied_memory,
         communication,
         published,
         layouts,

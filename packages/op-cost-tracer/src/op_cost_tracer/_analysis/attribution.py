@@ -11,12 +11,13 @@ from typing import NamedTuple
 from op_cost_tracer._analysis.costs import StepCosts, unknown_ops_doubt
 from op_cost_tracer._analysis.devices import Runs, count_runs, skips_idle_ticks
 from op_cost_tracer._analysis.fusion import FusedGraph, Kernel, fuse, launch_each
-from op_cost_tracer._analysis.memory import EagerMemoryUsage, MemoryUsage, program_usage
+from op_cost_tracer._analysis.memory import EagerMemoryUsage, MemoryUsage, reusable_inputs
 from op_cost_tracer._analysis.overlap import find_blocking
 from op_cost_tracer._analysis.roles import RoleFinder, bytes_by_role
 from op_cost_tracer._analysis.rows import Collective, KernelRow, OpRow, Routine, Task
 from op_cost_tracer._analysis.step import Step
 from op_cost_tracer._analysis.tasks import TaskList
+from op_cost_tracer._analysis.xla_memory import XlaMemoryUsage
 from op_cost_tracer._graph.cost import COUNTS, Cost
 from op_cost_tracer._graph.nodes import TOP, Block, Op, RegionContext, executed
 from op_cost_tracer._graph.program import Program
@@ -36,7 +37,9 @@ Labels = tuple[str, str, str, str, str]  # layer, op, line, phase and dtype
 def analyse(program: Program) -> StepCosts:
     """Fuse a program into kernels, follow its memory, and collect the rows of its report."""
     if program.lifetimes is None:
-        usage = program_usage(fuse(program.graph), program.donated, program.tuned)
+        model = MemoryUsage if program.tuned else XlaMemoryUsage
+        reusable = reusable_inputs(program.graph, program.donated)
+        usage = model(fuse(program.graph, program.tuned), reusable)
     else:
         usage = EagerMemoryUsage(launch_each(program.graph, program.lifetimes), program.lifetimes)
     rows = _RowCollector(program)
@@ -118,8 +121,8 @@ class _RowCollector:
     def add(self, usage: MemoryUsage, block: Block | None, outer: _Nesting) -> tuple[Task, ...]:
         """Add the rows of the whole program, or of one body of `block`, and return its tasks."""
         tasks = TaskList(usage.fused, in_order=self._eager)
-        for kernel, live in zip(usage.fused.kernels, usage.live, strict=False):
-            here = _Nesting(outer.runs, outer.live_bytes + live, outer.useful)
+        for kernel in usage.fused.kernels:
+            here = _Nesting(outer.runs, outer.live_bytes + usage.live[kernel], outer.useful)
             made = []
             if copied := usage.copied.get(kernel, 0):
                 made += self._copy(kernel.root, copied, here)

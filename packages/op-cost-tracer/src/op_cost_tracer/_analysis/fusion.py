@@ -9,12 +9,13 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 
+from op_cost_tracer._analysis.recompute import Recomputation
 from op_cost_tracer._graph.nodes import Block, Graph, Op, Value
 from op_cost_tracer._graph.program import Lifetime
 from op_cost_tracer._graph.work import HOST_COPIES, Kind
 
-# The result of a cheap op is stored if more kernels than this need it. Without a limit, every add
-# of a residual stream would be recomputed by the consumers of all the later ones.
+# In a built-in model, the result of a cheap op is stored if more kernels than this need it. Without
+# a limit, every add of a residual stream would be recomputed by the consumers of all the later ones.
 MAX_RECOMPUTING_KERNELS = 6
 # From this size on, any elementwise result is recomputed rather than stored. The compilers for
 # accelerators do so to save memory, most visibly in the softmax over a large vocabulary.
@@ -58,8 +59,8 @@ class FusedGraph:
 Uses = dict[Kernel, int]  # elements of a value that each kernel needs
 
 
-def fuse(graph: Graph) -> FusedGraph:
-    return _Fuser(graph).run()
+def fuse(graph: Graph, tuned: bool) -> FusedGraph:
+    return _Fuser(graph, tuned).run()
 
 
 def launch_each(graph: Graph, lifetimes: list[Lifetime]) -> FusedGraph:
@@ -92,8 +93,9 @@ def launch_each(graph: Graph, lifetimes: list[Lifetime]) -> FusedGraph:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, tuned: bool) -> None:
+        self.graph, self.tuned = graph, tuned
+        self.recomputation = None if tuned else Recomputation(graph)
         self.kernels: list[Kernel] = []
         self.views: dict[Value, Value] = {}
         self.uses: dict[Value, Uses] = {}
@@ -125,6 +127,8 @@ class _Fuser:
                 self._add_to_region(node, position)
             return
         kind = node.work.kind
+        if self.recomputation and node.outputs and self.recomputation.must_store(node):
+            self._need(node.outputs[0], self.keep, 0)
         if kind is _VIEW or kind is _SLICE:
             uses = self.uses.get(node.outputs[0])
             if kind is _VIEW or not uses or self.keep not in uses:
@@ -167,22 +171,12 @@ class _Fuser:
         uses = self.uses.get(op.outputs[0])
         if not uses or len(op.outputs) > 1:
             return False
-        shared = False
-        if len(uses) > 1:
-            huge = op.outputs[0].bytes >= ALWAYS_RECOMPUTED_BYTES
-            if len(uses) > MAX_RECOMPUTING_KERNELS or not (huge or op.work.kind is _CHEAP):
-                return False
-            shared = op.work.other_flops > 0 and not huge
         for kernel in uses:
-            if not (shared or kernel.fusion_barrier):
-                continue
-            work = kernel.root.work if isinstance(kernel.root, Op) else None
-            if kernel.fusion_barrier:
-                if not (op.work.dequantises and work and work.matmul_flops):
-                    return False
-            elif shared and work and work.kind is _REDUCE:
-                return False  # a reduction does not repeat arithmetic that others need too
-        return True
+            if kernel.fusion_barrier and not (op.work.dequantises and _matmul_flops(kernel.root)):
+                return False
+        if self.recomputation:
+            return self.recomputation.pays(op, self.uses)
+        return len(uses) == 1 or _framework_recomputes(op, uses)
 
     def _start(self, root: Op | Block, position: int, *, fusion_barrier: bool) -> Kernel:
         kernel = Kernel(root, position, fusion_barrier, [root])
@@ -193,7 +187,7 @@ class _Fuser:
         kernel = self._start(block, position, fusion_barrier=True)
         costliest = block.costliest()
         others = [body for body in block.bodies if body is not costliest]
-        kernel.bodies = [fuse(body) for body in (costliest, *others)]
+        kernel.bodies = [fuse(body, self.tuned) for body in (costliest, *others)]
         for value in block.outputs:
             self._store(value, kernel)
         for value in block.inputs:
@@ -264,6 +258,17 @@ class _Fuser:
         for kernel, count in self.uses.pop(value, {}).items():
             whole = count == value.size
             kernel.reads[value] = value.bytes if whole else -(-count * value.bytes // value.size)
+
+
+def _framework_recomputes(op: Op, uses: Uses) -> bool:
+    """A tuned framework saves what its autograd does, but for what costs nothing or is huge."""
+    if len(uses) > MAX_RECOMPUTING_KERNELS:
+        return False
+    if op.outputs[0].bytes >= ALWAYS_RECOMPUTED_BYTES:
+        return True
+    # A reduction does not repeat arithmetic that others need too.
+    reduces = any(isinstance(k.root, Op) and k.root.work.kind is _REDUCE for k in uses)
+    return op.work.kind is _CHEAP and not (reduces and op.work.other_flops)
 
 
 def _matmul_flops(node: Op | Block) -> int:

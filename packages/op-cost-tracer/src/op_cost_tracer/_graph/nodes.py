@@ -23,6 +23,7 @@ class Value:
     name: str = ""  # only arguments and constants have one
     on_host: bool = False  # if so, `bytes` is 0
     role: str = ""  # what it is for, if the front end knows: see `_analysis/roles.py`
+    stored: bool = False  # if so, it meets a barrier, and no kernel may recompute it
 
 
 class RegionContext(NamedTuple):

@@ -34,9 +34,8 @@ class Program:
     unknown_ops: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # the assumptions that are mere guesses
-    # A built-in model stands for a tuned framework on an accelerator. It has none of the gaps of
-    # XLA's heap on a CPU, and holds a layer's gathered weights throughout its backward pass. Its
-    # loops are never pipelines.
+    # A built-in model stands for a tuned framework, which stores what its autograd saves and not
+    # what XLA would. Its loops are never pipelines.
     tuned: bool = False
     # An eager front end sees each buffer allocated and freed, and gives those times here, counted
     # in ops. Nothing is then fused, and each value is a buffer that several ops may write.

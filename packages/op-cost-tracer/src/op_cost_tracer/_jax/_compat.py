@@ -18,6 +18,7 @@ import jax
 import jax.extend
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.interpreters import mlir
 from jaxlib import xla_client
 
 # JAX exports no name for these, or none whose attributes are the same in both supported versions.
@@ -220,3 +221,21 @@ def partition(lowered: jax.stages.Lowered, devices: int) -> tuple[str, str]:
         if dumps[0] is None or dumps[1] is None:
             raise failure or RuntimeError("XLA did not run its partitioner")
         return dumps[0].read_text(errors="replace"), dumps[1].read_text(errors="replace")
+
+
+def portable_module(lowered: jax.stages.Lowered) -> tuple[bytes, int]:
+    """A program in a form that another process can compile, and its number of devices."""
+    module: Any = lowered.compiler_ir()
+    devices = module.operation.attributes["mhlo.num_partitions"].value
+    return mlir.module_to_bytecode(module), devices
+
+
+def compile_module(module: bytes, devices: Sequence[Any]) -> Any:
+    """Compile for devices that are only described. As in `jax.jit`, XLA picks unstated shardings."""
+    count = len(devices)
+    options = jax.extend.backend.get_compile_options(1, count, np.arange(count)[None])
+    options.executable_build_options.allow_spmd_sharding_propagation_to_parameters = [True]
+    options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
+    with mlir.make_ir_context():
+        parsed = mlir.ir.Module.parse(module)
+        return devices[0].client.compile(parsed, xla_client.DeviceList(tuple(devices)), options)

@@ -6,7 +6,7 @@ import enum
 import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
@@ -16,9 +16,11 @@ from op_cost_tracer._graph.cost import Cost
 from op_cost_tracer._graph.nodes import Block, Graph, Op, RegionContext, Value
 from op_cost_tracer._graph.op import OpInfo, TensorInfo
 from op_cost_tracer._graph.registry import RuleSet
+from op_cost_tracer._graph.tables import Table
 from op_cost_tracer._graph.work import Kind, Work
 from op_cost_tracer._jax._compat import HOST_MEMORY, Atom, Aval, open_jaxpr, runs_on_host
 from op_cost_tracer._jax.loops import StatedTrips
+from op_cost_tracer._jax.padding import PADDERS, Padding
 from op_cost_tracer._jax.rules.primitives import IDENTITIES, RULES
 from op_cost_tracer._jax.scalars import Scalar, evaluate, scalar_of
 from op_cost_tracer._jax.scopes import NameScope, ScopeReader
@@ -75,6 +77,7 @@ class GraphBuilder:
         self.known: dict[Value, Scalar] = {}  # scalars whose values are known while tracing
         self.static = StaticValues(self.known)
         self.varies: dict[Value, frozenset[Any]] = {}  # manual mesh axes along which values differ
+        self.padding = Padding(self.assume, rules.doubt)
         self.undecided: list[Block] = []  # the conditionals whose branch is not known so far
         # Stages and idle ticks, by a loop's line, its trips and the shape of any stage buffer.
         self.pipelines: dict[tuple[str, int, tuple[int, ...] | None], tuple[int, int]] = {}
@@ -167,6 +170,8 @@ class GraphBuilder:
 
     def _equation(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
+        if name in PADDERS and self.scope.phase != "backward" and not self.tuned:
+            self.padding.note(eqn)
         if name not in KERNELS and name not in self.rules.user_rules:
             if handler := self._handlers.get(name):
                 return handler(self, eqn, inputs)
@@ -193,6 +198,8 @@ class GraphBuilder:
             work = self._kernel_work(self, eqn, inputs, info)
             return self.emit(name, work or self.rules.unknown_work(info, self.line), inputs, types)
         if name in IDENTITIES and name not in self.rules.user_rules:
+            for value in inputs if name == "optimization_barrier" else ():
+                value.stored = True
             if name != "device_put":
                 return inputs
             moves = zip(inputs, eqn.outvars, eqn.params["devices"], strict=True)
@@ -233,6 +240,8 @@ class GraphBuilder:
         if name == "conv_general_dilated":
             flipped = operands[1] in self._reversed
             params = {**params, "input_gradient": flipped and self.scope.phase == "backward"}
+        elif name == "ragged_dot_general" and name not in self.rules.user_rules:
+            inputs = self._without_padding(eqn, inputs[0], operands[2]), *inputs[1:]
         key: Any = (name, inputs, outputs, *params.values())
         try:
             work = self._works.get(key)
@@ -248,6 +257,21 @@ class GraphBuilder:
             if key is not None:
                 self._works[key] = work
         return work
+
+    def _without_padding(self, eqn: JaxprEqn, lhs: TensorInfo, sizes: Value) -> TensorInfo:
+        """The part of a ragged dot's left operand that lies in its groups."""
+        (axis,) = eqn.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
+        known = None if self.tuned else self.static.get(sizes)
+        if known is not None:  # a table may hold one size for all groups
+            groups = cast(Aval, eqn.invars[2].aval).shape[-1]
+            known = Table(known.dims, np.asarray(known.values.mean(-1) * groups))
+        rows = self.rows_in_groups(lhs.shape[axis], known)
+        return lhs._replace(shape=(*lhs.shape[:axis], rows, *lhs.shape[axis + 1 :]))
+
+    def rows_in_groups(self, rows: int, known: Table | None) -> int:
+        """As in `Padding`, unless a region states their share."""
+        stated = self.scope.context.density < 1
+        return rows if stated else self.padding.rows_in_groups(rows, known, self.line)
 
     def emit(
         self, name: str, work: Work, inputs: list[Value], types: Sequence[TensorInfo]

@@ -40,6 +40,9 @@ CALLS = {
 
 def _call(builder: GraphBuilder, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
     body = eqn.params.get(CALLS[eqn.primitive.name]) or next(iter(jaxprs_in_params(eqn.params)))
+    if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
+        for value in inputs:  # JAX puts a barrier before the recomputation
+            value.stored = True
     if eqn.primitive.name != "jit":
         return builder.call(body, inputs)
     outputs = (

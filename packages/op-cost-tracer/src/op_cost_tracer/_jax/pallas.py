@@ -27,10 +27,13 @@ from op_cost_tracer._jax.builder import GraphBuilder
 from op_cost_tracer._jax.control_flow import build_body, variables_read
 from op_cost_tracer._jax.rules.kernels import (
     KernelCall,
-    as_grouped_matmul,
     block_attention_work,
     decode_attention_work,
+    is_megablox,
+    megablox_arrays,
+    megablox_work,
     mosaic_gpu_work,
+    original_of,
 )
 from op_cost_tracer._jax.static_values import StaticValues
 
@@ -56,7 +59,7 @@ def kernel_work(
     first = mapping.num_dynamic_grid_bounds + mapping.num_index_operands
     body = _count_body(builder, eqn, inputs, op)
     call = KernelCall(
-        source=source[0],
+        source=original_of(source[0]),
         name=eqn.params["jaxpr"].debug_info.func_name,
         scalars=op.inputs[mapping.num_dynamic_grid_bounds : first],
         operands=op.inputs[first:],
@@ -75,10 +78,31 @@ def kernel_work(
             )
         return work
     if estimate is not None:
-        return as_grouped_matmul(call, _as_estimated(body.work, estimate, op))
+        work = _as_estimated(body.work, estimate, op)
+        if is_megablox(call):
+            offsets, _, _, first_group = inputs[mapping.num_dynamic_grid_bounds : first]
+            return megablox_work(call, work, _megablox_rows(builder, call, offsets, first_group))
+        return work
     for text in body.doubts:
         builder.rules.doubt(text)
     return body.work
+
+
+def _megablox_rows(builder: GraphBuilder, call: KernelCall, offsets: Value, first: Value) -> int:
+    """The rows in a call's groups. It may have the matrices of only some, from the `first` on."""
+    rows, stack = megablox_arrays(call)
+    own, groups = stack.shape[0], offsets.size - 1
+
+    def in_own_groups(offsets: np.ndarray, first: np.ndarray) -> np.ndarray:
+        numbers = np.arange(groups)
+        return (np.diff(offsets) * ((first <= numbers) & (numbers < first + own))).sum(-1)
+
+    starts, start = builder.static.get(offsets), builder.static.get(first)
+    if starts is not None and start is not None:
+        return builder.rows_in_groups(rows.shape[0], combine(in_own_groups, starts, start))
+    if own < groups:
+        builder.assume(f"The grouped matmul at {builder.line} is taken to have even groups.")
+    return max(1, builder.rows_in_groups(rows.shape[0], None) * own // groups)
 
 
 def _source_files(eqn: JaxprEqn) -> list[str]:

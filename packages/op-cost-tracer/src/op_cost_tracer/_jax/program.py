@@ -21,6 +21,7 @@ from op_cost_tracer._jax._compat import devices_assumed, is_pmap, open_jaxpr, pl
 from op_cost_tracer._jax.arguments import ArgNums, FlatCall, Leaf
 from op_cost_tracer._jax.builder import KERNELS, GraphBuilder, goes_to_host
 from op_cost_tracer._jax.control_flow import HANDLERS
+from op_cost_tracer._jax.gpu_compiler import GpuCompiler, total_bytes
 from op_cost_tracer._jax.layers import Parameters, is_narrow, is_quantised, name_layers
 from op_cost_tracer._jax.loops import StatedTrips
 from op_cost_tracer._jax.pallas import kernel_work
@@ -52,10 +53,15 @@ def plain_program(fn: Callable[..., Any], args: tuple[Any, ...], donated: ArgNum
 
 
 def _build(
-    call: FlatCall, closed: ClosedJaxpr, rules: RuleSet, while_trips: StatedTrips, tuned: bool
+    call: FlatCall,
+    closed: ClosedJaxpr,
+    rules: RuleSet,
+    while_trips: StatedTrips,
+    tuned: bool,
+    walker: type[GraphBuilder] = GraphBuilder,
 ) -> Program:
     specs = [leaf.spec for leaf in call.leaves]
-    builder = GraphBuilder(rules, HANDLERS, call.class_names(), kernel_work, while_trips, tuned)
+    builder = walker(rules, HANDLERS, call.class_names(), kernel_work, while_trips, tuned)
     placement, closed = choose_placement(builder, closed, specs)
     builder.placement = placement
     jaxpr, _ = open_jaxpr(closed)
@@ -114,16 +120,16 @@ def _build(
     )
 
 
-def compiled_bytes(call: FlatCall) -> int:
+def compiled_bytes(call: FlatCall, gpu: GpuCompiler | None) -> int:
+    """XLA's figure for the memory of a call on a GPU, or else on the local device."""
     specs = [leaf.spec for leaf in call.leaves]
-    with _mesh_of(specs):
+    with _mesh_of(specs), devices_assumed() if gpu else contextlib.nullcontext():
         # An outer jit would drop the donation of an inner one.
         jaxpr, _ = open_jaxpr(jax.jit(call.flat).trace(*specs).jaxpr)
-        donated = _donated(call, jaxpr)
-        executable = jax.jit(call.flat, donate_argnums=donated).lower(*specs).compile()
-    stats: Any = executable.memory_analysis()
-    held = stats.argument_size_in_bytes + stats.output_size_in_bytes
-    return int(held - stats.alias_size_in_bytes + stats.temp_size_in_bytes)
+        traced = jax.jit(call.flat, donate_argnums=_donated(call, jaxpr)).trace(*specs)
+        if gpu is not None:
+            return gpu.memory(traced)
+        return total_bytes(traced.lower().compile().memory_analysis())
 
 
 def _leaves_of(tree: object) -> list[tuple[Any, Any]]:

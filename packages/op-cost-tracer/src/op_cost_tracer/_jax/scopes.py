@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from op_cost_tracer._graph.nodes import RegionContext
@@ -20,16 +22,18 @@ _LIBRARY_SCOPES = re.compile(
     rf"{TAG}\d+|checkpoint|splash_m[hq]a_.*|eqx\..*|.*->.*|[a-zA-Z. ]*(,[a-zA-Z. ]*)+",
     re.S,
 )
-_LIBRARIES = re.compile(
-    r"[/\\](jax|jaxlib|flax|equinox|haliax|optax|jaxtyping|einops|opt_einsum|pytree_types|"
-    r"jax_gather_ops|op_cost_tracer(?![/\\]_models))[/\\](?!.*(test_|examples))|"
-    r"[/\\](contextlib|functools|threading)\.py$|^<(string|frozen)"
-)
+_LIBRARIES = """jax jaxlib flax equinox haliax optax jaxtyping einops opt_einsum pytree_types
+    jax_gather_ops op_cost_tracer contextlib functools threading""".split()  # noqa: SIM905
+_BUILT_IN_MODELS = Path(__file__).parents[1] / "_models"
 
 
 @functools.cache
 def is_library(path: str) -> bool:
-    return _LIBRARIES.search(path) is not None
+    """Whether a file is part of a library. A user's folder may have the name of one."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    roots = tuple(file.removesuffix("__init__.py") for file in files if file)
+    own = Path(path).is_relative_to(_BUILT_IN_MODELS)
+    return path.startswith((*roots, "<string", "<frozen")) and not own
 
 
 class NameScope:

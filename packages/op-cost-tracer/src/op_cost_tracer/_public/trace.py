@@ -8,8 +8,10 @@ from typing import Any
 from op_cost_tracer._analysis.attribution import analyse
 from op_cost_tracer._graph.registry import RuleSet
 from op_cost_tracer._jax.arguments import ArgNums, FlatCall
+from op_cost_tracer._jax.gpu_compiler import GpuCompiler
 from op_cost_tracer._jax.loops import StatedTrips
 from op_cost_tracer._jax.program import compiled_bytes, program_of
+from op_cost_tracer._public.hardware import HardwareLike, resolve
 from op_cost_tracer._public.report import Report, as_report
 from op_cost_tracer._software.software import SoftwareLike, resolve_software
 from op_cost_tracer._util.garbage import gc_paused
@@ -66,12 +68,16 @@ def trace(
     return traced
 
 
-def compiled_memory(fn: Callable[..., Any], *, donate_argnums: ArgNums = ()) -> Callable[..., int]:
-    """Compile a function for the local device, to get XLA's own figure for its memory.
+def compiled_memory(
+    fn: Callable[..., Any], *, donate_argnums: ArgNums = (), hardware: HardwareLike | None = None
+) -> Callable[..., int]:
+    """Compile a function, to get XLA's own figure for its memory.
 
     Args:
         fn: the function, as for `trace`.
         donate_argnums: the arguments whose memory the results may reuse, as for `jax.jit`.
+        hardware: an NVIDIA GPU to compile for in place of the local device, such as "h100-sxm".
+            This needs the extra `cuda`, but no GPU, and a mesh may have any number of them.
 
     Returns:
         A function that takes `fn`'s arguments and returns the bytes needed on one device:
@@ -79,6 +85,8 @@ def compiled_memory(fn: Callable[..., Any], *, donate_argnums: ArgNums = ()) -> 
 
     Raises:
         TypeError: `fn` is not callable.
+        ValueError: `hardware` is no NVIDIA GPU with a built-in profile.
+        ImportError: `hardware` is given, and the extra `cuda` is not installed.
 
     >>> import jax
     >>> x = jax.ShapeDtypeStruct((1024,), "float32")
@@ -86,10 +94,11 @@ def compiled_memory(fn: Callable[..., Any], *, donate_argnums: ArgNums = ()) -> 
     (8192, 4096)
     """
     _check_callable("compiled_memory", fn)
+    gpu = None if hardware is None else GpuCompiler(resolve(hardware))
 
     def compiled(*args: Any, **kwargs: Any) -> int:
         call = FlatCall("compiled_memory", fn, args, kwargs, donate_argnums, ())
-        return compiled_bytes(call)
+        return compiled_bytes(call, gpu)
 
     return compiled
 

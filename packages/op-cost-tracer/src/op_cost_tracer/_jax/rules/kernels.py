@@ -1,13 +1,15 @@
 """Rules for the Pallas kernels that come with JAX, and for copies of them in other libraries.
 
 A kernel's body says what it runs. It cannot say that the kernel is attention, how many of its
-FLOPs the convention counts, or how long the sequences in a cache are. Kernels are recognised by
-the file that defines them, and none is imported.
+FLOPs the convention counts, or how long the sequences in a cache are. A kernel is recognised by
+the file that defines it, or by its operands, and none is imported.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import linecache
 import math
 import re
 from collections.abc import Sequence
@@ -21,9 +23,32 @@ from op_cost_tracer._graph.op import OpInfo, TensorInfo
 from op_cost_tracer._graph.work import Work
 from op_cost_tracer._util.dtypes import dtype_bits
 
+# Each of JAX's files of attention kernels, and functions by which a copy of it is known.
+_ORIGINALS = {
+    "splash_attention": {"flash_attention_kernel", "_splash_attention_forward"},
+    "tpu/flash_attention.py": {"_flash_attention_kernel_single_batch", "_flash_attention_impl"},
+    "ops/gpu/attention.py": {"mha_forward_kernel", "_preprocess_backward_kernel", "segment_mask"},
+    "tpu/paged_attention/paged_attention_kernel.py": {
+        "paged_flash_attention_kernel_inline_seq_dim"
+    },
+    "tpu/ragged_paged_attention/kernel.py": {
+        "ragged_paged_attention_kernel",
+        "get_min_heads_per_blk",
+    },
+    "gpu/paged_attention.py": {"paged_attention_kernel", "paged_attention_unbatched"},
+    "gpu/decode_attention.py": {"attn_forward_kernel", "decode_attn_unbatched"},
+}
+
+
+@functools.cache
+def original_of(path: str) -> str:
+    """The key in `_ORIGINALS` of the file that this is, or is a copy of, or else ""."""
+    defined = set(re.findall(r"^def (\w+)", "".join(linecache.getlines(path)), re.M))
+    return next((key for key, names in _ORIGINALS.items() if key in path or names <= defined), "")
+
 
 class KernelCall(NamedTuple):
-    source: str  # the file that defines the kernel
+    source: str  # from `original_of`
     name: str
     scalars: Sequence[TensorInfo]  # the operands that are prefetched
     operands: Sequence[TensorInfo]  # the others
@@ -37,10 +62,8 @@ def block_attention_work(call: KernelCall) -> Work | None:
 
     The count is the full square, as for any attention. The body gives the share that is run.
     """
-    heads_first = "splash_attention" in call.source or call.source.endswith(
-        "tpu/flash_attention.py"
-    )
-    if not (heads_first or call.source.endswith("ops/gpu/attention.py")) or not call.products:
+    heads_first = call.source in ("splash_attention", "tpu/flash_attention.py")
+    if not (heads_first or call.source == "ops/gpu/attention.py") or not call.products:
         return None
     query, key, value = call.operands[:3]
     if heads_first:  # splash may have the last two axes either way round
@@ -85,23 +108,23 @@ def block_attention_work(call: KernelCall) -> Work | None:
 def decode_attention_work(call: KernelCall) -> Work | None:
     """Attention over a KV cache, in which the lengths are data. Every sequence is taken as full."""
     source, operands = call.source, call.operands
-    if source.endswith("tpu/paged_attention/paged_attention_kernel.py"):
+    if source == "tpu/paged_attention/paged_attention_kernel.py":
         query, cache, (lengths, pages) = operands[0], operands[1:], call.scalars[:2]
         keys = pages.size // lengths.size * cache[0].shape[-2]
         return _cached_attention(call, query, cache, keys, pages.size / cache[0].shape[-3])
-    if source.endswith("tpu/ragged_paged_attention/kernel.py"):
+    if source == "tpu/ragged_paged_attention/kernel.py":
         query, cache, pages = operands[0], operands[1:2], call.scalars[1]
         keys = pages.shape[-1] * cache[0].shape[1]
         sequences = min(pages.shape[0], query.shape[0])
         return _cached_attention(
             call, query, cache, keys, sequences * pages.shape[-1] / cache[0].shape[0]
         )
-    if source.endswith("gpu/paged_attention.py"):
+    if source == "gpu/paged_attention.py":
         query, pages = operands[0], next(a for a in operands[3:] if a.dtype == "int32")
         cache = operands[1 : operands.index(pages)]
         keys = math.prod(pages.shape[-2:]) * cache[0].shape[-2]
         return _cached_attention(call, query, cache, keys, pages.size / cache[0].shape[-3])
-    if source.endswith("gpu/decode_attention.py"):
+    if source == "gpu/decode_attention.py":
         query, cache = operands[0], operands[1:3]
         return _cached_attention(call, query, cache, math.prod(cache[0].shape[-3:-1]), 1.0)
     return None
@@ -119,22 +142,49 @@ def _cached_attention(
     return dataclasses.replace(work, traffic=Cost(bytes_read=read, bytes_written=written))
 
 
-def as_grouped_matmul(call: KernelCall, work: Work) -> Work:
-    """Give megablox's kernels their class and shape. Their `cost_estimate` has the counts."""
-    if "megablox" not in call.source or len(call.operands) < 2:
-        return work
-    shaped = _grouped_matmul(call.operands[0], call.operands[1], call.outputs[0])
-    weights = call.operands[1]
-    if len(weights.shape) == 3 and work.traffic is not None:
+def is_megablox(call: KernelCall) -> bool:
+    """Whether a kernel takes what `gmm` and `tgmm` do.
+
+    Their scalars are the groups' offsets, the group and the rows of each tile, and the first group.
+    """
+    shapes = [scalar.shape for scalar in call.scalars]
+    if len(shapes) != 4 or shapes[1] != shapes[2] or shapes[3] != (1,) or not call.products:
+        return False
+    ranks = {len(array.shape) for array in (*call.operands[1:], call.outputs[0])}
+    return len(call.operands) > 1 and len(call.operands[0].shape) == 2 and ranks >= {2, 3}
+
+
+def megablox_arrays(call: KernelCall) -> tuple[TensorInfo, TensorInfo]:
+    """The rows, and the stack of matrices. One of them is the result. Scales are passed over."""
+    result = call.outputs[0]
+    others = [array for array in call.operands[1:] if len(array.shape) + len(result.shape) == 5]
+    other = max(others, key=lambda array: array.size)
+    return (other, result) if len(result.shape) == 3 else (result, other)
+
+
+def megablox_work(call: KernelCall, work: Work, used: int) -> Work:
+    """The cost of a call with `used` rows in its groups. `work` is that of all its rows."""
+    (rows, stack), lhs = megablox_arrays(call), call.operands[0]
+    part = rows._replace(shape=(used, rows.shape[1]))
+    makes_rows = rows is call.outputs[0]
+    shaped = _grouped_matmul(lhs, stack, part) if makes_rows else _grouped_matmul(lhs, part, stack)
+    share, groups = used / rows.shape[0], stack.shape[0]
+    assert work.traffic is not None
+    read, written = work.traffic.bytes_read, work.traffic.bytes_written
+    if makes_rows:
         # The estimate reads every group's matrix, but the kernel skips the groups with no rows.
-        groups = weights.shape[0]
-        _, used = grouped(
-            matmul(call.operands[0], weights, 1, call.outputs[0].shape[0], 1, 1), groups
-        )
-        read = work.traffic.bytes_read - weights.bytes * (groups - used) // groups
-        traffic = dataclasses.replace(work.traffic, bytes_read=max(0, read))
-        work = dataclasses.replace(work, traffic=traffic)
-    return dataclasses.replace(work, dims=shaped.dims, kernel_class=shaped.kernel_class)
+        _, hit = grouped(matmul(lhs, stack, 1, used, 1, 1), groups)
+        read = round(max(0, read - stack.bytes) * share) + stack.bytes * hit // groups
+        written = round(written * share)
+    else:
+        read = round(read * share)
+    return dataclasses.replace(
+        work,
+        matmul_flops=shaped.matmul_flops,
+        dims=shaped.dims,
+        kernel_class=shaped.kernel_class,
+        traffic=Cost(bytes_read=read, bytes_written=written),
+    )
 
 
 def _grouped_matmul(lhs: TensorInfo, rhs: TensorInfo, result: TensorInfo) -> Work:

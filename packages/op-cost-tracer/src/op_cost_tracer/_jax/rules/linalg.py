@@ -67,6 +67,8 @@ def _dot(op: OpInfo) -> Work:
     work = matmul(lhs, rhs, _extent(lhs, lhs_batch), m, n, _extent(lhs, lhs_sum))
     operands = (lhs, lhs_sum, lhs_batch), (rhs, rhs_sum, rhs_batch)
     relayout = [i for i, operand in enumerate(operands) if not _is_stack_of_matrices(*operand)]
+    if min(m, n) == 1:  # a product with a vector is a reduction, which reads any layout
+        relayout = []
     return dataclasses.replace(work, relayout=tuple(relayout), precision=_precision(op, work))
 
 
@@ -117,10 +119,7 @@ def _convolution(op: OpInfo) -> Work:
     groups = params["feature_group_count"] * params["batch_group_count"]
     m, n = out.shape[out_dims[0]] * points, out.shape[out_dims[1]] // groups
     work = convolution(matmul(lhs, rhs, groups, m, n, rhs.shape[rhs_dims[1]] * taps))
-    # A weight's gradient sums over the batch, for which both operands are laid out anew.
-    return dataclasses.replace(
-        work, relayout=(0, 1) if lhs_dims[0] else (), precision=_precision(op, work)
-    )
+    return dataclasses.replace(work, precision=_precision(op, work))
 
 
 def _cudnn_attention(op: OpInfo) -> Work:

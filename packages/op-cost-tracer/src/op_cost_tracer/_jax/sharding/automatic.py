@@ -6,17 +6,18 @@ jaxpr stays the source of FLOPs, layers and loop counts.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
-from op_cost_tracer._graph.nodes import Value
+from op_cost_tracer._graph.nodes import Graph, Value
 from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.work import Transfer
 from op_cost_tracer._jax import _compat
@@ -29,6 +30,7 @@ from op_cost_tracer._jax.scopes import TAG
 from op_cost_tracer._jax.sharding import hlo
 from op_cost_tracer._jax.sharding.placement import PRODUCTS, Placement, Spec, resize
 from op_cost_tracer._jax.sharding.stand_ins import holds_opaque_call, with_stand_in
+from op_cost_tracer._util.dtypes import dtype_bits
 
 _OPCODES = {
     "all-reduce": "all_reduce",
@@ -38,6 +40,7 @@ _OPCODES = {
     "collective-permute": "permute",
     "collective-broadcast": "broadcast",
 }
+_RELABELS = ("copy", "reshape", "bitcast")
 
 
 class _InsertedCollective(NamedTuple):
@@ -65,6 +68,7 @@ class AutomaticPlacement(Placement):
         self.closed = _map_equations(closed, self._tag)
         self._tags = {id(eqn): tag for tag, eqn in enumerate(self._eqns)}
         self._tiles: dict[tuple[int | None, tuple[int, ...]], tuple[int, ...]] = {}
+        self._sent: dict[tuple[Graph, int], Value] = {}
         self._arguments: dict[int, TensorInfo] = {}
         self._before: dict[int, list[_InsertedCollective]] = defaultdict(list)
         self._after: dict[int, list[_InsertedCollective]] = defaultdict(list)
@@ -119,13 +123,14 @@ class AutomaticPlacement(Placement):
                 users[operand].append(instruction)
         tags = [instruction.tag for instruction in instructions if instruction.tag is not None]
 
-        def reader(instruction: hlo.Instruction, own: int | None) -> int | None:
-            pending = list(users[instruction.name])
+        def readers_of(instruction: hlo.Instruction, own: int | None) -> list[int]:
+            pending, found = list(users[instruction.name]), []
             for user in pending:  # a breadth-first search: the list grows during the loop
                 if user.tag not in (None, own) or user.opcode in ("dot", "convolution", "gather"):
-                    return user.tag
-                pending += [more for more in users[user.name] if more not in pending]
-            return None
+                    found += [] if user.tag is None else [user.tag]
+                else:
+                    pending += [more for more in users[user.name] if more not in pending]
+            return sorted(set(found))
 
         for instruction in instructions:
             op, tag = _OPCODES.get(instruction.opcode), instruction.tag
@@ -135,14 +140,16 @@ class AutomaticPlacement(Placement):
             readers = {user.opcode for user in users[instruction.name]}
             sliced = op == "all_reduce" and readers == {"dynamic-slice"}
             operands = [by_name[name].types[0] for name in instruction.operands]
-            move = _InsertedCollective(
-                self._transfer(op, instruction, operands, sliced), operands[0], instruction.types[0]
-            )
-            later = reader(instruction, tag)
-            if tag is not None and (op in ("all_reduce", "reduce_scatter") or later is None):
+            sent = self._transfer(op, instruction, operands, sliced)
+            if op not in ("all_reduce", "reduce_scatter"):
+                sent = _in_narrowest_dtype(sent, instruction, by_name, users)
+            move = _InsertedCollective(sent, operands[0], instruction.types[0])
+            later = readers_of(instruction, tag)
+            if tag is not None and (op in ("all_reduce", "reduce_scatter") or not later):
                 self._after[tag].append(move)
-            elif later is not None:
-                self._before[later].append(move)
+            elif later:
+                for reader in later:
+                    self._before[reader].append(move)
             elif tags:
                 self._after[max(tags)].append(move)
             else:
@@ -189,7 +196,11 @@ class AutomaticPlacement(Placement):
         old = values[index]
         same = old.size == move.operand.size and len(old.type.shape) == len(move.result.shape)
         type = TensorInfo(move.result.shape, old.type.dtype) if same else old.type
-        values[index] = self.send(move.transfer, old, type)
+        # XLA sends an array once, however many ops read it.
+        key = self.builder.graph, id(move)
+        if key not in self._sent:
+            self._sent[key] = self.send(move.transfer, old, type)
+        values[index] = self._sent[key]
 
     def compute(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         types = [self._result(eqn, var, inputs) for var in eqn.outvars]
@@ -226,6 +237,27 @@ class AutomaticPlacement(Placement):
 
     def move_to(self, value: Value, aval: Aval, spec: Spec) -> Value:
         return self.reshape(value, self.local(aval, spec))  # any collective was read from the HLO
+
+
+def _in_narrowest_dtype(
+    sent: Transfer,
+    collective: hlo.Instruction,
+    by_name: Mapping[str, hlo.Instruction],
+    users: Mapping[str, list[hlo.Instruction]],
+) -> Transfer:
+    """A later pass of XLA moves a cast to the side of a collective on which it sends less."""
+    own = dtype_bits(collective.types[0].dtype)
+    readers, source = users[collective.name], by_name[collective.operands[0]]
+    while len(readers) == 1 and readers[0].opcode in _RELABELS:
+        readers = users[readers[0].name]
+    while source.opcode in _RELABELS:
+        source = by_name[source.operands[0]]
+    bits = own
+    if readers and all(reader.opcode == "convert" for reader in readers):
+        bits = max(dtype_bits(reader.types[0].dtype) for reader in readers)
+    if source.opcode == "convert":
+        bits = min(bits, dtype_bits(by_name[source.operands[0]].types[0].dtype))
+    return dataclasses.replace(sent, payload=sent.payload * min(bits, own) // own)
 
 
 def _map_equations(item: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:

@@ -150,6 +150,10 @@ class Placement:
         else:
             moved = types if op == "all_gather" else [value.type for value in inputs]
             payload = sum(type.bytes for type in moved[: max(len(types), 1)])
+            if eqn.primitive.name == "ragged_all_to_all":  # it sends no padding
+                rows = math.prod(moved[0].shape[:-1])
+                sent = min(builder.padding.filled(rows), math.prod(types[0].shape[:-1]))
+                payload = payload * sent // max(rows, 1)
             group = len(groups[0]) if groups else None
             mesh = self.mesh if set(axes) <= set(self.mesh) else self._sizes
             work = collective(transfer(op, axes, mesh, payload, group=group), moved[0].dtype)
