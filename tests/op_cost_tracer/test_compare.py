@@ -74,7 +74,9 @@ def dict_step():
 def assert_layers(result, first, second):
     """The first layer has no gradient for its input, so it does two products and the second three."""
     rows, product = result.by("layer"), 2 * 256 * 128 * 512
-    assert result.unmatched_seconds < 0.1 * result.measured_seconds
+    # Bytes stand for time, which a busy machine can add to any op.
+    moved = {name: row.bytes_moved for name, row in rows.items()}
+    assert moved.get("(unmatched)", 0) < 0.1 * sum(moved.values())
     assert sum(row.measured for row in rows.values()) == pytest.approx(result.measured_seconds)
     assert rows[first].flops == pytest.approx(2 * product, rel=0.15)
     assert rows[second].flops == pytest.approx(3 * product, rel=0.15)
@@ -95,6 +97,16 @@ def test_measure_names_the_layers(build, names):
     assert_layers(result, *names)
     assert result.predicted_seconds == pytest.approx(trace(step)(*args).predict(SLOW).seconds)
     assert not any(x.is_deleted() for x in jax.tree.leaves(args) if isinstance(x, jax.Array))
+
+
+@pytest.mark.slow
+def test_measure_follows_a_scanned_and_recomputed_step(programs):
+    model = programs.transformer("scanned rematerialised", batch=1, seq=32, width=64, vocab=64)
+    step, specs = programs.train_step(*model)
+    result = measure(step, SLOW)(*jax.tree.map(lambda s: jnp.ones(s.shape, s.dtype), specs))
+    moved = {name: row.bytes_moved for name, row in result.by("layer").items()}
+    assert moved.get("(unmatched)", 0) < 0.1 * sum(moved.values())
+    assert result.by("phase")["recompute"].flops > 0
 
 
 def test_measure_needs_arrays():

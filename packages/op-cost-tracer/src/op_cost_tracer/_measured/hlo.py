@@ -40,6 +40,7 @@ _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # the position of what th
 _REARRANGING = {"parameter", "bitcast", "reshape", "transpose", "copy", "tuple"}
 _FREE = {*_REARRANGING, *_PARTIAL_READS, *_UPDATES, "constant", "broadcast", "get-tuple-element"}
 _NO_RULE = ("-start", "-done", "custom-call", "sort", "fft", "cholesky", "triangular-solve")
+_NUMBERED = "op_cost_tag_"
 _FARTHEST = 4  # an instruction that the compiler added takes the name of one this near
 
 Instruction = Any
@@ -54,6 +55,8 @@ class Described(NamedTuple):
 class CompiledProgram:
     def __init__(self, data: bytes) -> None:
         self._computations = {c.id: c for c in parse("Hlo", data).module.computations}
+        # What the name of an op of the user's own holds. `measure` gives each a numbered scope.
+        self._mark = _NUMBERED if _NUMBERED.encode() in data else "/"
         self._named: dict[str, tuple[int, Instruction]] = {}
         self._by_id: dict[tuple[int, int], Instruction] = {}
         self._users: dict[tuple[int, int], list[Instruction]] = defaultdict(list)
@@ -86,23 +89,25 @@ class CompiledProgram:
         parts = self._computations[inner].instructions
         return [found for part in parts for found in self._body(inner, part, depth + 1)]
 
-    def _own_name(self, home: int, instruction: Instruction) -> str:
+    def _own_name(self, home: int, instruction: Instruction, mark: str) -> str:
         """A fusion is named after its matmul, or else its last op, as in our own reports."""
         body = [part for _, part in self._body(home, instruction)]
         products = [part for part in body if part.opcode in ("dot", "convolution")]
         names = (part.metadata.op_name for part in (*products, instruction, *body[::-1]))
-        return next((name for name in names if isinstance(name, str) and "/" in name), "")
+        return next((name for name in names if isinstance(name, str) and mark in name), "")
 
     def _nearest_name(self, home: int, instruction: Instruction) -> str:
-        ring = [instruction]
+        """An instruction that the compiler or a loop added gets the scopes of one that it serves."""
+        own, ring = self._own_name(home, instruction, "/"), [instruction]
         for _ in range(_FARTHEST):
             for near in ring:
-                if name := self._own_name(home, near):
-                    return name if near is instruction else f"{name.rpartition('/')[0]}/"
+                if name := self._own_name(home, near, self._mark):
+                    primitive = (name if near is instruction else own).rpartition("/")[2]
+                    return f"{name.rpartition('/')[0]}/{primitive}"
             users = [user for near in ring for user in self._users[home, near.id]]
             operands = [x for near in ring for x in self._operands(home, near)]
             ring = [near for near in (*users, *operands) if near.opcode != "tuple"][:16]
-        return ""
+        return own
 
     def _work(self, home: int, instruction: Instruction) -> KernelRow | None:
         body = self._body(home, instruction)

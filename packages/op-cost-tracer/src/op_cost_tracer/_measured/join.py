@@ -34,6 +34,8 @@ def by_scope(
     @functools.cache
     def label(scope: str) -> Label | None:
         names = tuple(named_scopes(scope).split("/"))
+        if tags and ":" in scope and sum(tag in tags for tag in re.findall(r"\w+", scope)) > 1:
+            return TOP, ""  # XLA merged the collectives of several layers into one
         if tags:
             return next((tags[name] for name in names[::-1] if name in tags), None)
         # The layer is the longest run of the scopes, and of those the innermost.

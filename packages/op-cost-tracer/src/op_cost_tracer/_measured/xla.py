@@ -249,11 +249,13 @@ class _Reader:
             phase = "recompute"
         else:
             phase = "backward" if "transpose(" in scope else "forward" if "jvp(" in scope else ""
-        name = primitive.partition("[")[0] or opcode
+        name = primitive.partition("[")[0]
+        if not name.isidentifier():
+            name = opcode
         if name == "transpose" and work and work.matmul_flops:  # XLA folded it into a product
             name = "dot_general"
         if is_collective(opcode):
-            return COMMUNICATION, Call(name, scope, phase)
+            return COMMUNICATION, Call(opcode, scope, phase)
         return COPY if opcode == "copy-done" else COMPUTE, Call(name, scope, phase, work)
 
 
