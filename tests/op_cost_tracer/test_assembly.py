@@ -31,7 +31,7 @@ def draw(seed):
     options["tp_overlap"] = "tp" in mesh and choose([False, True])
     if mode == "train":
         options |= {"remat": choose(["none", "dots", "full"]), "accumulate": choose([1, 2])}
-        options |= choose([{}, {}, {"loss_chunks": 4}, {"lora": 8}])
+        options |= choose([{}, {}, {"loss_chunks": 4}, {"lora": 8, "software": "xla"}])
         options["zero"] = choose([0, 1, 2]) if "dp" in mesh else 0
     return model, Options(mode=mode, mesh=mesh, **options)
 

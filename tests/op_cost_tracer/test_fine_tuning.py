@@ -128,13 +128,12 @@ def test_accumulation_keeps_one_copy_of_the_gradients():
     assert report.memory_by_role["gradients"] == pytest.approx(4 * PARAMS, rel=0.12)
 
 
-def test_a_chunked_loss_holds_one_chunk_of_logits():
-    whole, chunked = (
-        trace_model("llama-3.2-1b", mode="train", seq=2**15, remat="full", lora=8, loss_chunks=n)
-        for n in (1, 16)
-    )
+@pytest.mark.parametrize(("kernels", "size"), [("fused", 2), ("eager", 4)])
+def test_a_chunked_loss_holds_one_chunk_of_logits(kernels, size):
+    step = {"mode": "train", "seq": 2**15, "remat": "full", "lora": 8, "kernels": kernels}
+    whole, chunked = (trace_model("llama-3.2-1b", loss_chunks=n, **step) for n in (1, 16))
     largest = lambda report: max(b.bytes for b in report.at_peak if b.kind == "temporary")
-    assert largest(whole) == 2 * 2**15 * 128256 >= 3 * largest(chunked)
+    assert largest(whole) == size * 2**15 * 128256 >= 3 * largest(chunked)
 
 
 def test_remat_attention_drops_the_scores():

@@ -287,6 +287,7 @@ def test_calibrate_adjusts_a_profile_to_a_saved_report(step, op_cost, tmp_path, 
 def test_a_profile_says_where_each_figure_comes_from(name):
     hardware = Hardware.named(name)
     fields = {f"efficiency.{key}" for key in vars(hardware.efficiency)}
+    fields -= {"efficiency.overlap", "efficiency.fusion", "efficiency.host"}  # the software's
     assert fields | {"memory", "matmul", "launch", "links.bandwidth"} <= set(hardware.provenance)
     if "No published step" in hardware.sources["fitted"]:
         assert hardware.error > H100.error

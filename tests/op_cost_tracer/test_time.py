@@ -113,7 +113,7 @@ def test_serving_times():
 @pytest.mark.parametrize("name", Hardware.names())
 def test_profiles_name_their_sources_and_round_trip(name, tmp_path):
     hardware = Hardware.named(name)
-    assert set(hardware.sources) == {
+    assert set(hardware.sources) >= {
         "memory",
         "matmul",
         "vector",

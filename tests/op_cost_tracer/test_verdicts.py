@@ -11,7 +11,9 @@ from op_cost_tracer._options.presets import PRESETS
 from toys import array
 
 GIB = 2**30
-LORA = "llama-3.1-8b --mode train --lora 16 --remat full --seq 1k --hardware rtx-4090"
+LORA = (
+    "llama-3.1-8b --mode train --lora 16 --remat full --seq 1k --hardware rtx-4090 --software xla"
+)
 SMALL = PRESETS["llama-3.2-1b"] | {"num_hidden_layers": 4}
 EXPERTS = PRESETS["mixtral-8x7b"] | {"num_hidden_layers": 4}
 
@@ -228,8 +230,10 @@ def test_recomputation_never_raises_the_peak(seed):
 
 
 @pytest.mark.one_version
-def test_recomputation_keeps_no_dequantised_experts():
+@pytest.mark.parametrize("kernels", ["fused", "eager"])
+def test_recomputation_keeps_no_dequantised_experts(kernels):
     model, options = PRESETS["gpt-oss-120b"], {"mode": "train", "batch": 8, "seq": 64, "lora": 16}
+    options |= {"software": "xla", "kernels": kernels}
     none, full = (trace_model(model, remat=remat, **options) for remat in ("none", "full"))
     assert full.peak_memory < none.peak_memory
     assert full.predict("h100").seconds < 1.5 * none.predict("h100").seconds

@@ -6,7 +6,7 @@ import tomli_w
 from op_cost_tracer._software.software import PRESETS
 
 
-def rewrite_preset(name: str, table: tuple[str, ...], figures: dict[str, float]) -> None:
+def rewrite_preset(name: str, table: tuple[str, ...], figures: dict[str, float | str]) -> None:
     """Replace some figures of one table, and keep the rest of the file."""
     path = PRESETS / f"{name}.toml"
     inner = data = tomllib.loads(path.read_text(encoding="utf-8"))

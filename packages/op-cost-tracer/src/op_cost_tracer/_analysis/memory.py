@@ -207,7 +207,13 @@ class MemoryUsage:
         if not self._block or "backward" not in self._phases or "forward" in self._phases:
             return
         for lifetime in self._lifetimes:
-            if lifetime.producer is not None and lifetime.value.role == "weights":
+            producer = lifetime.producer
+            # Dequantising is the one kind of uncounted work on weights, and is done for each use.
+            if (
+                producer is not None
+                and producer.region.counted
+                and lifetime.value.role == "weights"
+            ):
                 lifetime.first, lifetime.last = 0, self._end
 
     def _copy_aliased_outputs(self, reusable: Collection[Value]) -> None:

@@ -97,9 +97,12 @@ def optimizers_as_on_a_gpu() -> Iterator[None]:
     keys = "_get_fused_kernels_supported_devices", "_get_foreach_kernels_supported_devices"
     original = {key: names[key] for key in keys}
     names.update({key: lambda own=own: [*own(), "meta", "cpu"] for key, own in original.items()})
+    tensor_types = names["_foreach_supported_types"]
+    tensor_types.append(FakeTensor)
     try:
         yield
     finally:
+        tensor_types.remove(FakeTensor)
         names.update(original)
 
 
