@@ -212,3 +212,15 @@ def test_published_traces(name):
         assert [step.busy_seconds for step in timeline.steps] == pytest.approx(busy, rel=0.01)
     if "resnet18" in name:
         assert len(timeline.steps) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.one_version
+@pytest.mark.skipif(not FACTS, reason="needs the published traces")
+def test_the_readme_shows_real_output(op_cost):
+    pytest.importorskip("torch")
+    readme = (Path(__file__).parents[2] / "packages/op-cost-tracer/README.md").read_text("utf-8")
+    shown = readme.partition("op-cost compare ")[2].split("```")[2].removeprefix("text\n")
+    _, printed, _ = op_cost("compare", SHARED / "mi300x-sd3.5-compiled.json.gz")
+    assert shown.startswith("A step takes")
+    assert shown.removesuffix("...\n") in printed

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from harness import Row, main, race
 from op_cost import programs, sharded
+from op_cost.measured import local_steps, trace_reading
 from op_cost.memory_runs import MEMORY_RUNS
 from op_cost.runs import RUNS
 from op_cost.serving_bench import serving, serving_speed, throughput
@@ -259,6 +260,8 @@ if __name__ == "__main__":
         eager,
         fine_tuning,
         this_machine,
+        local_steps,
+        trace_reading,
         serving,
         throughput,
         serving_speed,

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from op_cost_tracer._analysis.rows import KernelRow
+from op_cost_tracer._analysis.rows import Collective, KernelRow
 from op_cost_tracer._formats.comparison_file import ComparedRow, ComparisonFigures, Finding
 from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._measured.events import Call
@@ -124,11 +124,12 @@ class Joined:
 def from_report(report: TimedStep, hardware: Profile) -> Expected:
     run = predicted.Timeline(report, hardware, report.software)
     sums: dict[str, dict[str, float]] = {"layer": defaultdict(float), "phase": defaultdict(float)}
-    timed = [(row, times.seconds) for row, times in run.kernels]
     # The wait for the host is in the kernels' times here, but in the gaps of a trace.
-    in_kernels = sum(seconds for _, seconds in timed)
+    in_kernels = sum(times.seconds for _, times in run.kernels)
     scale = 1 - run.host_seconds / in_kernels if in_kernels else 1.0
-    for row, seconds in [*((r, s * scale) for r, s in timed), *(c[:2] for c in run.collectives)]:
+    timed: list[tuple[KernelRow | Collective, float]] = [row[:2] for row in run.collectives]
+    timed += [(row, times.seconds * scale) for row, times in run.kernels]
+    for row, seconds in timed:
         sums["layer"][row.layer] += seconds
         sums["phase"][row.phase] += seconds
     parts = Parts(in_kernels * scale, run.seconds - in_kernels, run.host_seconds)

@@ -83,7 +83,7 @@ class CompiledProgram:
 
     def _body(self, home: int, instruction: Instruction, depth: int = 0) -> list[tuple[int, Any]]:
         """What runs in a fusion, or else the instruction itself."""
-        inner = instruction.called[0] if instruction.called else None
+        inner = instruction.called[0] if instruction.called else -1
         if instruction.opcode != "fusion" or inner not in self._computations or depth > 2:
             return [(home, instruction)]
         parts = self._computations[inner].instructions

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 
 class Intervals:
@@ -20,14 +19,14 @@ class Intervals:
         self.starts, self.ends = starts[opens], np.append(ends[opens[1:] - 1], ends[-1:])
         self.seconds = float((self.ends - self.starts).sum())
 
-    def within(self, starts: ArrayLike, ends: ArrayLike) -> Any:
+    def within(self, starts: Any, ends: Any) -> Any:
         """The seconds of the set that lie between each start and its end."""
         if not len(self.starts):
             return np.zeros_like(starts, float)
         edges = np.column_stack([self.starts, self.ends]).ravel()
         totals = np.cumsum(self.ends - self.starts)
         before = np.column_stack([np.append(0.0, totals[:-1]), totals]).ravel()
-        return np.interp(ends, edges, before) - np.interp(starts, edges, before)  # type: ignore[arg-type]
+        return np.interp(ends, edges, before) - np.interp(starts, edges, before)
 
     def shared_with(self, other: Intervals) -> float:
         return float(self.within(other.starts, other.ends).sum())

@@ -50,12 +50,11 @@ def _sentence(finding: Finding) -> str:
 
 
 def _table(result: ComparisonFigures, by: str, most: int) -> Block:
-    """By excess time. What has no prediction comes last, and its largest rows are always shown."""
+    """By excess time. The rows that take longest are shown too, whatever their excess."""
     rows = result.rows[by]
-    unknown = [name for name, row in rows.items() if row.predicted is None]
-    known = [name for name, row in rows.items() if row.predicted is not None]
-    unknown = unknown[: max(most // 4, most - len(known))]
-    shown = known[: most - len(unknown)] + unknown
+    longest = sorted(rows, key=lambda name: -rows[name].measured)[: most // 2]
+    chosen = list(dict.fromkeys([*longest, *rows]))[:most]
+    shown = [name for name in rows if name in chosen]
     cells = [_cells(one_line(name, 100), rows[name], result) for name in shown]
     if rest := [row.measured for name, row in rows.items() if name not in shown]:
         cells.append(_cells(f"{len(rest):,} more", ComparedRow(sum(rest)), result))
