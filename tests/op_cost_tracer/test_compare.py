@@ -100,7 +100,7 @@ def test_measure_names_the_layers(build, names):
 
 
 @pytest.mark.slow
-def test_measure_follows_a_scanned_and_recomputed_step(programs):
+def test_measure_follows_a_scanned_and_recomputed_step(programs, standard_promotion):
     model = programs.transformer("scanned rematerialised", batch=1, seq=32, width=64, vocab=64)
     step, specs = programs.train_step(*model)
     result = measure(step, SLOW)(*jax.tree.map(lambda s: jnp.ones(s.shape, s.dtype), specs))
