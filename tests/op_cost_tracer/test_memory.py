@@ -268,3 +268,16 @@ def test_a_scan_kernel_writes_its_state_in_place(body, copies):
     state = jax.ShapeDtypeStruct((256, 1024), jnp.float32)  # 1 MiB
     read, written, _ = traffic(step, ARRAY, state, donate_argnums=(0,))
     assert (read, written) == pytest.approx((copies * MIB, copies * MIB), abs=64)
+
+
+def test_a_loop_of_equinox_writes_its_buffer_in_place():
+    from equinox.internal import while_loop
+
+    def fill(table):
+        step = lambda state: (state[0] + 1, state[1].at[state[0]].set(jnp.ones(1024)))
+        options = {"max_steps": 8, "buffers": lambda state: state[1], "kind": "lax"}
+        return while_loop(lambda state: state[0] < 8, step, (0, table), **options)[1]
+
+    report = trace(fill, donate_argnums=0, while_trips=8, strict=True)(ARRAY)
+    assert report.by("op")["maybe_set"].bytes_written == pytest.approx(8 * 4096, rel=0.01)
+    assert report.peak_memory == pytest.approx(SIZE, rel=0.01)

@@ -127,7 +127,7 @@ class _Fuser:
                 self._add_to_region(node, position)
             return
         kind = node.work.kind
-        if self.recomputation and node.outputs and self.recomputation.must_store(node):
+        if self.recomputation and node in self.recomputation.stored:
             self._need(node.outputs[0], self.keep, 0)
         if kind is _VIEW or kind is _SLICE:
             uses = self.uses.get(node.outputs[0])

@@ -8,43 +8,54 @@ So an activation is recomputed from the matmul before it, but the sum of many ar
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from op_cost_tracer._graph.nodes import Block, Graph, Op, Value
 from op_cost_tracer._graph.work import Kind
 
 _FLOPS_PER_BYTE = 10  # what a GPU's vector units do while it moves one byte
-_FUSIBLE = (Kind.VIEW, Kind.SLICE, Kind.CHEAP, Kind.COSTLY)
+_VIEW, _SLICE = Kind.VIEW, Kind.SLICE
+_FUSIBLE = (Kind.CHEAP, _VIEW, Kind.COSTLY, _SLICE)
 
 
 class Recomputation:
     def __init__(self, graph: Graph) -> None:
         self._makers: dict[Value, Op] = {}  # of the values that could be fused into their readers
         self._readers: dict[Value, list[Op | Block]] = defaultdict(list)
-        products = []
+        products, slices = [], []
         for node in graph.nodes:
             for value in node.inputs:
                 self._readers[value].append(node)
             if isinstance(node, Op) and node.work.kind in _FUSIBLE and node.outputs:
                 self._makers[node.outputs[0]] = node
+                if node.work.kind is _SLICE:
+                    slices.append(node)
             elif node.name == "dot_general":
                 products += node.outputs
         self._products = {value for value in products if len(self._readers[value]) == 1}
+        self._sliced = {self._viewed(op.inputs[0]) for op in slices}
+        # The ops whose results are stored, whatever needs them.
+        self.stored = {op for value, op in self._makers.items() if value.stored}
+        self.stored.update(filter(self._is_saved_part, slices))
 
-    def must_store(self, op: Op) -> bool:
-        """What meets a barrier, and a small slice that is all the backward pass needs of an array."""
-        result = op.outputs[0]
-        if result.stored or op.name != "slice" or op.phase != "forward":
-            return result.stored
-        (whole,) = op.inputs
-        small = 4 * result.size <= whole.size and len(self._readers[whole]) == 1
-        return small and any(reader.phase == "backward" for reader in self._real_readers(result))
+    def _viewed(self, value: Value) -> Value:
+        while (maker := self._makers.get(value)) and maker.work.kind is _VIEW:
+            value = maker.inputs[0]
+        return value
 
-    def pays(self, op: Op, users: Mapping[Value, Collection[object]]) -> bool:
+    def _is_saved_part(self, op: Op) -> bool:
+        """Whether a small slice is all that the backward pass needs of an array."""
+        whole, part = op.inputs[0], op.outputs[0]
+        small = 4 * part.size <= whole.size and len(self._readers[whole]) == 1
+        saved = any(reader.phase == "backward" for reader in self._real_readers(part))
+        return op.name == "slice" and op.phase == "forward" and small and saved
+
+    def pays(self, op: Op, users: Mapping[Value, Mapping[Any, int]]) -> bool:
         """Whether to recompute an op. `users` has the kernels that need each value so far."""
         result = op.outputs[0]
         kernels = users[result]
-        passes = max(len(kernels), self._passes(result))
+        passes = max(len(kernels), self._passes(result) if result in self._sliced else 1)
         if passes <= 1:
             return True
         operands, flops = self._operands(op)
@@ -54,13 +65,14 @@ class Recomputation:
         for value in operands:
             size = value.bytes * min(1, result.size / max(value.size, 1))
             once += size
-            shared += size * sum(kernel in kernels for kernel in users.get(value, ()))
+            if size and value in users:
+                shared += size * len(kernels.keys() & users[value].keys())
         return passes * once - shared < once + (1 + passes) * result.bytes
 
     def _real_readers(self, value: Value) -> Iterator[Op | Block]:
         """The nodes that read a value or a view of it."""
         for reader in self._readers[value]:
-            if isinstance(reader, Op) and reader.work.kind is Kind.VIEW:
+            if isinstance(reader, Op) and reader.work.kind is _VIEW:
                 yield from self._real_readers(reader.outputs[0])
             else:
                 yield reader
@@ -69,7 +81,7 @@ class Recomputation:
         """How often a value's elements are read: a stencil reads them through several slices."""
         parts, whole = 0.0, 0
         for reader in self._real_readers(value):
-            sliced = isinstance(reader, Op) and reader.work.kind is Kind.SLICE
+            sliced = isinstance(reader, Op) and reader.work.kind is _SLICE
             if sliced and value.size > 1:  # a scalar is only the slice's position
                 parts += self._passes(reader.outputs[0]) * reader.outputs[0].size / value.size
             else:
@@ -83,7 +95,7 @@ class Recomputation:
             flops += inner.work.other_flops
             for value in dict.fromkeys(inner.inputs):
                 maker = None if value.stored else self._makers.get(value)
-                alone = maker and all(reader is inner for reader in self._readers[value])
+                alone = maker and len(self._readers[value]) == inner.inputs.count(value)
                 if maker and (alone or maker.name == "broadcast_in_dim"):
                     ops.append(maker)
                 else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from bisect import bisect_left
 from collections.abc import Collection
 
 from op_cost_tracer._analysis.fusion import Kernel
@@ -99,13 +100,13 @@ class XlaMemoryUsage(MemoryUsage):
     def _find_unwritten(self, reusable: Collection[Value]) -> list[int]:
         """Until it is written, an output's buffer can hold one temporary at a time."""
         held, reserved = self._results(), self._reserved(reusable)
-        # The steps at which each buffer is taken are the bits of an int.
-        taken = {host: -1 << host.first for host in sorted(held, key=lambda host: host.bytes)}
+        hosts = sorted(held, key=lambda host: host.bytes)
+        taken = {host: -1 << host.first for host in hosts}  # with one bit for each step
         guests = [x for x in self._lifetimes if reserved > 0 and x.producer and not x.returned]
         for guest in sorted(guests, key=lambda guest: -guest.bytes)[:_MOST_GUESTS]:
             steps = (2 << guest.last) - (1 << guest.first)
-            for host in taken:
-                if host.bytes >= guest.bytes and not taken[host] & steps:
+            for host in hosts[bisect_left(hosts, guest.bytes, key=lambda host: host.bytes) :]:
+                if not taken[host] & steps:
                     taken[host] |= steps
                     held.append(guest)
                     break

@@ -203,6 +203,13 @@ _add(
 )
 
 
+@_rule("maybe_set")
+def _conditional_write(op: OpInfo) -> Work:
+    """Equinox's loops save their results with this. It takes a condition, the array and values."""
+    values, reads = op.inputs[2], tuple(0 if i == 1 else x.size for i, x in enumerate(op.inputs))
+    return Work(Kind.REDUCE, values.dtype, reads=reads, in_place=((0, 1),), written=values.bytes)
+
+
 @_rule("get masked_load")
 def _ref_read(op: OpInfo) -> Work:
     # Not fusible: the reference may change before the consumer runs.
