@@ -14,18 +14,18 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from op_cost_tracer._graph.nodes import TOP, Block, Op, Value
 from op_cost_tracer._graph.registry import RuleSet
-from op_cost_tracer._jax import program
 from op_cost_tracer._jax._compat import open_jaxpr, plain_jaxpr, stack_entries
 from op_cost_tracer._jax.arguments import FlatCall
 from op_cost_tracer._jax.builder import GraphBuilder
 from op_cost_tracer._jax.control_flow import HANDLERS
 from op_cost_tracer._jax.loops import StatedTrips
+from op_cost_tracer._jax.program import build_program, donated_leaves, mesh_of, without_dead_code
 from op_cost_tracer._jax.scopes import TAG
-from op_cost_tracer._jax.sharding.automatic import _map_equations
+from op_cost_tracer._jax.sharding.automatic import map_equations
 
 
 class LabelledCall:
-    """`labels` gives the layer and the phase of each numbered scope."""
+    """`program` is the op graph of the same equations that `run` executes."""
 
     def __init__(self, call: FlatCall, rules: RuleSet) -> None:
         if any(isinstance(leaf.given, jax.ShapeDtypeStruct) for leaf in call.leaves):
@@ -47,13 +47,13 @@ class LabelledCall:
                 return outputs
 
         specs = [leaf.spec for leaf in call.leaves]
-        with program._mesh_of(specs):
-            closed = program._without_dead_code(plain_jaxpr(jax.jit(call.flat).trace(*specs)))
-            closed = _map_equations(closed, numbered)
-            self.program = program._build(
+        with mesh_of(specs):
+            closed = without_dead_code(plain_jaxpr(jax.jit(call.flat).trace(*specs)))
+            closed = map_equations(closed, numbered)
+            self.program = build_program(
                 call, closed, rules, StatedTrips(None), False, NotingBuilder
             )
-        self.labels = {tag: (node.layer or TOP, node.phase) for tag, node in nodes.items()}
+        self._nodes = nodes
         self._successors = _successors(call, open_jaxpr(closed)[0])
 
         def measured_step(*arrays: Any) -> list[Any]:
@@ -64,6 +64,10 @@ class LabelledCall:
             jax.device_put(leaf.given, may_alias=index not in self._successors)
             for index, leaf in enumerate(call.leaves)
         ]
+
+    def labels(self) -> dict[str, tuple[str, str]]:
+        """The layer and the phase of each numbered scope."""
+        return {tag: (node.layer or TOP, node.phase) for tag, node in self._nodes.items()}
 
     def run(self) -> None:
         """Take one step. The caller's arrays are never donated: copies are, and then results."""
@@ -76,7 +80,7 @@ def _successors(call: FlatCall, jaxpr: Any) -> dict[int, int]:
     """For each donated argument, the position of the result that takes its place."""
     free = {n: (var.aval.shape, var.aval.dtype) for n, var in enumerate(jaxpr.outvars)}
     found = {}
-    for index in program._donated(call, jaxpr):
+    for index in donated_leaves(call, jaxpr):
         aval = jaxpr.invars[index].aval
         result = next((n for n, own in free.items() if own == (aval.shape, aval.dtype)), None)
         if result is not None:

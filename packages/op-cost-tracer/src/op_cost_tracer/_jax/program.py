@@ -41,9 +41,9 @@ def program_of(
     call: FlatCall, rules: RuleSet, while_trips: StatedTrips, *, tuned: bool = False
 ) -> Program:
     specs = [leaf.spec for leaf in call.leaves]
-    with _mesh_of(specs), gc_paused(), devices_assumed():
-        closed = _without_dead_code(plain_jaxpr(jax.jit(call.flat).trace(*specs)))
-        return _build(call, closed, rules, while_trips, tuned)
+    with mesh_of(specs), gc_paused(), devices_assumed():
+        closed = without_dead_code(plain_jaxpr(jax.jit(call.flat).trace(*specs)))
+        return build_program(call, closed, rules, while_trips, tuned)
 
 
 def plain_program(fn: Callable[..., Any], args: tuple[Any, ...], donated: ArgNums = ()) -> Program:
@@ -52,7 +52,7 @@ def plain_program(fn: Callable[..., Any], args: tuple[Any, ...], donated: ArgNum
     return program_of(call, RuleSet(strict=False), StatedTrips(None), tuned=True)
 
 
-def _build(
+def build_program(
     call: FlatCall,
     closed: ClosedJaxpr,
     rules: RuleSet,
@@ -110,7 +110,7 @@ def _build(
     return Program(
         name=call.name,
         graph=graph,
-        donated={inputs[index] for index in _donated(call, jaxpr)},
+        donated={inputs[index] for index in donated_leaves(call, jaxpr)},
         mesh=dict(builder.placement.mesh) if builder.placement else {},
         params=params,
         unknown_ops=rules.unknown,
@@ -123,10 +123,10 @@ def _build(
 def compiled_bytes(call: FlatCall, gpu: GpuCompiler | None) -> int:
     """XLA's figure for the memory of a call on a GPU, or else on the local device."""
     specs = [leaf.spec for leaf in call.leaves]
-    with _mesh_of(specs), devices_assumed() if gpu else contextlib.nullcontext():
+    with mesh_of(specs), devices_assumed() if gpu else contextlib.nullcontext():
         # An outer jit would drop the donation of an inner one.
         jaxpr, _ = open_jaxpr(jax.jit(call.flat).trace(*specs).jaxpr)
-        traced = jax.jit(call.flat, donate_argnums=_donated(call, jaxpr)).trace(*specs)
+        traced = jax.jit(call.flat, donate_argnums=donated_leaves(call, jaxpr)).trace(*specs)
         if gpu is not None:
             return gpu.memory(traced)
         return total_bytes(traced.lower().compile().memory_analysis())
@@ -139,7 +139,7 @@ def _leaves_of(tree: object) -> list[tuple[Any, Any]]:
         return []
 
 
-def _mesh_of(specs: list[Any]) -> contextlib.AbstractContextManager[Any]:
+def mesh_of(specs: list[Any]) -> contextlib.AbstractContextManager[Any]:
     """Explicit shardings need their mesh to be the current one."""
     if jax.sharding.get_abstract_mesh().empty:
         for spec in specs:
@@ -149,13 +149,13 @@ def _mesh_of(specs: list[Any]) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _without_dead_code(closed: ClosedJaxpr) -> Any:
+def without_dead_code(closed: ClosedJaxpr) -> Any:
     jaxpr, consts = open_jaxpr(closed)
     pruned, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     return jax.extend.core.ClosedJaxpr(pruned, consts)
 
 
-def _donated(call: FlatCall, jaxpr: Jaxpr) -> list[int]:
+def donated_leaves(call: FlatCall, jaxpr: Jaxpr) -> list[int]:
     """The leaves that the caller donates, or that a jitted function does."""
     by_jit = {
         var

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from op_cost_tracer._analysis.rows import KernelRow
-from op_cost_tracer._graph.nodes import TOP
+from op_cost_tracer._graph.nodes import TOP, Graph, Op, Value, every_node
 from op_cost_tracer._measured.events import Call
 from op_cost_tracer._measured.timeline import named_scopes
 
@@ -24,11 +24,30 @@ _SAME_OP = {
 }
 
 
+def give_every_op_a_layer(graph: Graph) -> None:
+    """A loss, a residual sum or the norm of the gradients lies outside all of a model's layers.
+
+    Such an op joins the layer that made its largest input, or else the one that ran before it.
+    """
+    ops = [node for node in every_node(graph) if isinstance(node, Op)]
+    previous = next((op.layer for op in ops if op.layer), "")
+    makers: dict[Value, str] = {}
+    for op in ops:
+        if not op.layer:
+            made = [value for value in op.inputs if value in makers]
+            op.layer = makers[max(made, key=lambda value: value.bytes)] if made else previous
+        previous = op.layer
+        makers.update(dict.fromkeys(op.outputs, op.layer))
+
+
 def by_scope(
     calls: Collection[Call], layers: Collection[str], tags: Mapping[str, Label]
 ) -> dict[Call, Label]:
     """In JAX, an op's name holds its scopes: the program's own, or those that `measure` added."""
-    paths = {tuple(layer.split("/")): layer for layer in layers}
+    # A layer's name may hold what looks like a scope of JAX's own, such as "body".
+    longest_first = sorted(layers, key=len, reverse=True)
+    paths = {tuple(named_scopes(layer).split("/")): layer for layer in longest_first}
+    paths.pop(("",), None)
     deepest = max(map(len, paths), default=0)
 
     @functools.cache
@@ -93,8 +112,7 @@ def by_modules(
     for call in calls:
         origin = call.origin and ordered.get(call.origin.outer or call.origin)
         if call.scope in tags:
-            inside = f"{call.scope}/".lstrip("/")
-            if call not in ordered or not f"{ordered[call][0]}/".startswith(inside):
+            if call not in ordered or not f"{ordered[call][0]}/".startswith(f"{call.scope}/"):
                 labels[call] = tags[call.scope]
         elif origin and call not in ordered:
             labels[call] = origin[0], ""

@@ -12,6 +12,7 @@ from op_cost_tracer._analysis.attribution import analyse
 from op_cost_tracer._graph.registry import RuleSet
 from op_cost_tracer._jax.arguments import FlatCall
 from op_cost_tracer._jax.labelled import LabelledCall
+from op_cost_tracer._measured.join import give_every_op_a_layer
 from op_cost_tracer._measured.read import read_trace
 from op_cost_tracer._public.comparison import (
     MEASURED_STEPS,
@@ -22,7 +23,7 @@ from op_cost_tracer._public.comparison import (
 )
 from op_cost_tracer._public.hardware import HardwareLike, resolve
 from op_cost_tracer._public.report import as_report
-from op_cost_tracer._public.trace import _check_callable
+from op_cost_tracer._public.trace import check_callable
 from op_cost_tracer._software.software import Software
 
 
@@ -45,12 +46,13 @@ def measure(
     Raises:
         TypeError: `fn` is not callable, or an argument is only a shape.
     """
-    _check_callable("measure", fn)
+    check_callable("measure", fn)
     given = None if hardware is None else resolve(hardware)
 
     def measured(*args: Any, **kwargs: Any) -> Comparison:
         rules = RuleSet(strict=False)
         step = LabelledCall(FlatCall("measure", fn, args, kwargs, (), ()), rules)
+        give_every_op_a_layer(step.program.graph)
         report = as_report(analyse(step.program), Software.named("xla"))
         rules.warn()
         for _ in range(WARM_UP_STEPS):
@@ -64,6 +66,6 @@ def measure(
                         step.run()
             timeline = read_trace(folder)
         chosen = given or timeline.hardware or local_hardware(jax.default_backend())
-        return compared(report.name, timeline, report, chosen, tags=step.labels)
+        return compared(report.name, timeline, report, chosen, tags=step.labels())
 
     return measured

@@ -54,7 +54,7 @@ def trace(
     >>> report.total.matmul_flops, report.total.launches
     (4194304, 2)
     """
-    _check_callable("trace", fn)
+    check_callable("trace", fn)
     stated_trips, chosen = StatedTrips(while_trips), resolve_software(software)
 
     def traced(*args: Any, **kwargs: Any) -> Report:
@@ -93,7 +93,7 @@ def compiled_memory(
     >>> compiled_memory(lambda x: x + 1)(x), compiled_memory(lambda x: x + 1, donate_argnums=0)(x)
     (8192, 4096)
     """
-    _check_callable("compiled_memory", fn)
+    check_callable("compiled_memory", fn)
     gpu = None if hardware is None else GpuCompiler(resolve(hardware))
 
     def compiled(*args: Any, **kwargs: Any) -> int:
@@ -103,7 +103,7 @@ def compiled_memory(
     return compiled
 
 
-def _check_callable(where: str, fn: object) -> None:
+def check_callable(where: str, fn: object) -> None:
     if not callable(fn):
         raise TypeError(
             f"{where}: fn must be a function, got a {type(fn).__name__}. Write {where}(fn)(*args)."

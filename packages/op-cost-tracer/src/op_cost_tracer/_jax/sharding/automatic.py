@@ -65,7 +65,7 @@ class AutomaticPlacement(Placement):
         super().__init__(builder, mesh)
         self._eqns: list[Any] = []
         self._partitions_a_kernel = False
-        self.closed = _map_equations(closed, self._tag)
+        self.closed = map_equations(closed, self._tag)
         self._tags = {id(eqn): tag for tag, eqn in enumerate(self._eqns)}
         self._tiles: dict[tuple[int | None, tuple[int, ...]], tuple[int, ...]] = {}
         self._sent: dict[tuple[Graph, int], Value] = {}
@@ -75,7 +75,7 @@ class AutomaticPlacement(Placement):
 
         def partition(*, unknown_too: bool) -> tuple[str, str]:
             change = functools.partial(with_stand_in, unknown_too=unknown_too)
-            function = jaxpr_as_fun(_map_equations(self.closed, change))
+            function = jaxpr_as_fun(map_equations(self.closed, change))
             program = jax.jit(function, in_shardings=tuple(asked), keep_unused=True)
             lowered = program.trace(*specs).lower(lowering_platforms=("cpu",))
             return _compat.partition(lowered, math.prod(mesh.values()))
@@ -260,18 +260,18 @@ def _in_narrowest_dtype(
     return dataclasses.replace(sent, payload=sent.payload * min(bits, own) // own)
 
 
-def _map_equations(item: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+def map_equations(item: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     """A copy of a jaxpr, or of a parameter that holds some, with `change` applied throughout.
 
     No jaxpr is shared between calls in the copy, as each call may be split in its own way.
     """
     if isinstance(item, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in item):
-        copies = [_map_equations(x, change) for x in item]
+        copies = [map_equations(x, change) for x in item]
         return type(item)(*copies) if hasattr(item, "_fields") else tuple(copies)
     if not isinstance(item, Jaxpr | ClosedJaxpr):
         return item
     eqns = [
-        change(eqn.replace(params={k: _map_equations(v, change) for k, v in eqn.params.items()}))
+        change(eqn.replace(params={k: map_equations(v, change) for k, v in eqn.params.items()}))
         if eqn.primitive.name in HANDLERS
         else change(eqn)
         for eqn in item.eqns
