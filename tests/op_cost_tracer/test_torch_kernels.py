@@ -115,6 +115,35 @@ def test_an_optimiser_and_dropout_launch_what_they_would_on_a_gpu():
     assert (dropped.launches, dropped.bytes_written) == (1, 3 * X.numel())
 
 
+def test_rms_norm_is_one_kernel_each_way_unless_its_dtypes_differ():
+    norm = nn.RMSNorm(512, device="meta", dtype=torch.bfloat16)
+    x = empty(64, 512).bfloat16().requires_grad_()
+
+    def step(x):
+        norm(x).backward(x.detach())
+
+    phases = trace(step)(x).by("phase")
+    assert (phases["forward"].launches, phases["backward"].launches) == (1, 1)
+    assert phases["forward"].bytes_written == x.nbytes + 4 * 64  # with a float32 for each row
+    assert trace(torch.vmap(norm))(x).total.launches >= 1
+    with pytest.warns(UserWarning, match="Cannot dispatch to fused"):
+        assert trace(norm)(x.float()).total.launches > 4
+
+
+def test_a_softmax_over_the_first_axis_has_rows_along_that_axis():
+    def seconds(x, axis):
+        return trace(torch.softmax)(x, axis).predict("h100-sxm").seconds
+
+    x = empty(2**17, 512)
+    assert seconds(x, 0) == seconds(x, -2) > seconds(x, 1)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(8), nn.GroupNorm(2, 4), nn.RMSNorm(8)])
+def test_a_norm_trains_on_an_empty_batch(norm):
+    report = trace(lambda x: norm(x).sum().backward())(torch.empty(0, 4, 8))
+    assert 0 < report.predict("h100-sxm").seconds < 1e-3
+
+
 def test_measured_kernels():
     """These had a part in the fit, so this is a guard and no measure of accuracy."""
     (ops, rows), rates = eager_kernels.timed_ops(), Software.named("torch-eager").gpu.methods

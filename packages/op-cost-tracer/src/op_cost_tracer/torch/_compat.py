@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import itertools
 import os
 import sys
@@ -32,6 +33,7 @@ no_dispatch_mode = torch._C._DisableTorchDispatch
 no_function_mode = torch._C.DisableTorchFunction
 no_torch_function = torch._C._disabled_torch_function_impl
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_in_function_transform = torch._C._are_functorch_transforms_active
 pack_padded_sequence = torch._pack_padded_sequence
 pad_packed_sequence = torch._pad_packed_sequence
 is_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
@@ -65,6 +67,12 @@ def call_composite(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def call_cpu_kernel(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """FSDP's own ops have kernels in Python, which are the same for all devices."""
     return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+
+
+def fused_rms_norm(input: Tensor, shape: Sequence[int], weight: Any, eps: float | None) -> Any:
+    """Record the op as one node of autograd, which torch does only on a device with its kernel."""
+    op = torch.ops.aten._fused_rms_norm.default
+    return op._op_dk(torch._C.DispatchKey.Autograd, input, shape, weight, eps)[0]
 
 
 def decomposition(func: OpOverload) -> Callable[..., Any] | None:
@@ -302,6 +310,8 @@ def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
+        if code is _PLAIN_CALL:
+            break
         path = code.co_filename
         owner = _owners.get(path) or _owners.setdefault(path, _owner_of_file(path))
         if owner == "wrapper":
@@ -316,6 +326,20 @@ def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
             break
         frame, callee = frame.f_back, owner
     return wrapper, disabled, compiled
+
+
+def marked(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, to be called at once. Where its callers do not matter, `read_callers` will skip them."""
+    if read_callers() == (None, False, None):
+        return functools.partial(_call_plainly, fn)
+    return fn
+
+
+def _call_plainly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+_PLAIN_CALL = _call_plainly.__code__
 
 
 def inductor_options(variables: dict[str, Any]) -> dict[str, Any] | None:

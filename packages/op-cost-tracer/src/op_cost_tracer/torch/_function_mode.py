@@ -60,6 +60,8 @@ class FunctionMode(TorchFunctionMode):
         self._handlers: dict[Any, Callable[..., Any]] = {
             torch.nn.functional.scaled_dot_product_attention: fused_attention,
             torch.nn.functional.dropout: _dropout,
+            torch.nn.functional.rms_norm: _rms_norm,
+            torch.rms_norm: _rms_norm,
             torch.tensor: _tensor,
             torch.empty: self._empty,
             torch.isin: self._isin,
@@ -225,6 +227,16 @@ def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = 
     if training and 0 < p < 1 and not inplace and input.numel():
         return torch.native_dropout(input, p, True)[0]
     return torch.nn.functional.dropout(input, p, training, inplace)
+
+
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    """On a GPU, this is one kernel each way, unless the weight has another dtype."""
+    shape = tuple(normalized_shape)
+    valid = shape and input.shape[-len(shape) :] == shape and input.is_floating_point()
+    alike = weight is None or (weight.dtype, weight.shape) == (input.dtype, shape)
+    if valid and alike and input.numel() and not _compat.is_in_function_transform():
+        return _compat.fused_rms_norm(input.contiguous(), shape, weight, eps)
+    return torch.rms_norm(input, shape, weight, eps)
 
 
 def _tensor(data: Any, **options: Any) -> Any:

@@ -156,7 +156,7 @@ class TracedCall:
             for key in state.arguments:
                 self._hold(state.tensors[key][1])
             with self._watching():
-                result = fn(*args, **kwargs)
+                result = _compat.marked(fn)(*args, **kwargs)
                 tape.open = False
             del result
         except RuntimeError as error:
@@ -233,6 +233,7 @@ class TracedCall:
     def _in_layer(
         self, module: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        forward = _compat.marked(forward)
         if not self.tape.open or (self._entered and self._entered[-1] is module):
             return forward(*args, **kwargs)
         self._enter(module, args)
@@ -285,10 +286,8 @@ class TracedCall:
         for span in self.regions.open:
             if span.depth == len(self._entered):
                 span.blocks.append(module)
-        parent, path = (
-            self.tape.here().scope,
-            self.state.paths.get(id(module), type(module).__name__),
-        )
+        parent = self.tape.here().scope
+        path = self.state.paths.get(id(module), type(module).__name__)
         if parent.module is None or f"{path}/".startswith(f"{parent.module}/".lstrip("/")):
             layer = f"{parent.layer}/{path[len(parent.module or '') :].lstrip('/')}".strip("/")
         else:

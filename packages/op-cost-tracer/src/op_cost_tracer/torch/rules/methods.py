@@ -40,6 +40,8 @@ def eager_method(call: OpCall, work: Work, tags: Sequence[Any]) -> Method | None
         return Method("strided", outputs[0].numel())
     if "pool" in name:
         return Method("pooling", outputs[0].numel())
+    if not inputs[0].numel():  # an empty batch, whose sums and whose weights' gradients are zeros
+        return None
     if "batch_norm" in name:
         return _batch_norm(call)
     if "softmax" in name:
@@ -123,8 +125,8 @@ def _batch_norm(call: OpCall) -> Method | None:
 
 def _softmax(call: OpCall) -> Method:
     """A long row is read for its maximum, for its sum, and for the result."""
-    rows = call.inputs[0]
-    width = rows.shape[call.args.get("dim") or -1] if rows.dim() else 1
+    rows, axis = call.inputs[0], call.args.get("dim")
+    width = rows.shape[-1 if axis is None else axis] if rows.dim() else 1
     if width * rows.element_size() <= _WARP_ROW_BYTES:
         return Method("rows", rows.numel())
     elements = max(rows.numel(), _FILLING_ROWS * width)
