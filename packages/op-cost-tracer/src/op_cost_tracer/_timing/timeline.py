@@ -50,7 +50,8 @@ class Timeline:
         heap = sum(buffer.bytes for buffer in costs.at_peak if buffer.kind == "temporary")
         outputs = (buffer.bytes for buffer in costs.at_peak if buffer.kind == "output")
         fresh = sum(size for size in (heap, *outputs) if size >= _MMAP_THRESHOLD)
-        self._clock = Clock(self.machine, fresh if self._step.stages == 1 else 0)
+        self.fresh_bytes = fresh if self._step.stages == 1 else 0
+        self._clock = Clock(self.machine, self.fresh_bytes)
         timing = self._clock.timing(self._step)
         self.kernels, self.collectives, self.bubble_seconds, self.host_seconds = timing
         self.seconds = timing.seconds
