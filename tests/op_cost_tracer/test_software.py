@@ -32,6 +32,13 @@ def test_a_file_holds_only_what_differs_from_its_base(tmp_path):
     assert (mine.name, mine.gpu) == ("mine", expected)
 
 
+def test_your_own_rate_is_not_doubted_as_the_guess_of_its_base_is(tmp_path):
+    own = written(tmp_path, 'base = "xla"\n[gpu.methods.svd]\nlaunches = 30')
+    report = trace(jnp.linalg.svd, software=own)(jnp.ones((400, 400)))
+    assert not report.predict("h100-sxm").doubts
+    assert "is a guess" in report.predict("tpu-v5e").doubts[0]
+
+
 def test_a_file_with_no_base_still_reserves_memory(tmp_path):
     own = written(tmp_path, "[gpu]\noverlap = 0.5")
     reports = (trace_model("gpt2", software=software, **SHARDED) for software in (own, "xla"))
@@ -47,6 +54,13 @@ def test_a_file_with_no_base_still_reserves_memory(tmp_path):
         ("[gpu]\noverlap = 2", "gpu.overlap is 2, but must be at most 1"),
         ("[gpu]\npool = 0", "gpu.pool is 0, but must be above 0"),
         ('[gpu]\noverlap = "70%"', "gpu.overlap is '70%', but must be a number"),
+        ("[gpu.methods.row]\nbandwidth = 0.5", "no field 'gpu.methods.row'.*'rows'"),
+        ("[gpu.methods]\nrows = 3", r"gpu.methods\['rows'\] is 3, but must be a table"),
+        (
+            'base = "torch-eager"\n[gpu.methods.rows]\narithmetic = 0',
+            r"gpu.methods\['rows'\].arithmetic is 0, but must be above 0",
+        ),
+        ('[tpu.methods.sort]\nportable = "no"', "portable is 'no', but must be true or false"),
         ("gpu = 5", "gpu is 5, but must be a table"),
         ('[sources]\na = "x"\n"gpu.pool" = 7', r"sources\['gpu.pool'\] is 7, but must be text"),
         ("[[engine.limits]]\ntoken_budget = 0\nmax_running = 4", r"\[0\].token_budget is 0, but"),

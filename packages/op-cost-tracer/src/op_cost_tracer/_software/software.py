@@ -220,12 +220,24 @@ def software_from_stored(stored: Mapping[str, Any], source: str) -> Software:
     toml_form.take_version(data, source, VERSION)
     if "base" in data:
         check_choice(source, "base", data["base"], Software.names())
-        data = _merged(toml_form.to_table(_preset(data.pop("base"))), data)
+        base = toml_form.to_table(_preset(data.pop("base")))
+        # The origin of the base's figure says nothing about one that replaces it.
+        origins = base["provenance"].items()
+        base["provenance"] = {name: origin for name, origin in origins if not _sets(data, name)}
+        data = _merged(base, data)
     return toml_form.from_table(data, Software, source)
 
 
 def software_to_stored(software: Software) -> dict[str, Any]:
     return {"version": VERSION, **toml_form.to_table(software)}
+
+
+def _sets(table: Any, dotted_name: str) -> bool:
+    for key in dotted_name.split("."):
+        if not isinstance(table, dict) or key not in table:
+            return False
+        table = table[key]
+    return True
 
 
 def _merged(base: Any, own: Any) -> Any:

@@ -6,6 +6,7 @@ msgspec here, besides naming a misspelt field.
 
 from __future__ import annotations
 
+import copy
 import re
 import tomllib
 from collections.abc import Callable, Mapping
@@ -95,11 +96,14 @@ def _convert(data: Any, kind: inspect.Type, quantity: Callable[[Any, str], Any],
     if not isinstance(data, Mapping):
         return data
     kinds = {field.name: field.type for field in getattr(kind, "fields", ())}
+    names = list(kinds)
+    if isinstance(kind, inspect.DictType) and isinstance(kind.key_type, inspect.LiteralType):
+        names = list(kind.key_type.values)
     converted = {}
     for key, value in data.items():
         path = f"{name}.{key}".lstrip(".")
-        if kinds and key not in kinds:
-            raise ValueError(f"there is no field {path!r}. {suggest(key, kinds)}")
+        if names and key not in names:
+            raise ValueError(f"there is no field {path!r}. {suggest(key, names)}")
         if value is not None:
             own = kind.value_type if isinstance(kind, inspect.DictType) else kinds.get(key, kind)
             converted[key] = _convert(value, own, quantity, path)
@@ -108,10 +112,15 @@ def _convert(data: Any, kind: inspect.Type, quantity: Callable[[Any, str], Any],
 
 def _with_key(message: str, data: dict[str, Any], kind: type) -> str:
     """msgspec writes [...] for a table's key. Find it by trying each entry alone."""
-    if table := re.search(r"`\$\.(\w+)\[\.\.\.\]`", message):
-        for key, value in data[table[1]].items():
+    if table := re.search(r"`\$\.([\w.]+)\[\.\.\.\]", message):
+        *outer, name = table[1].split(".")
+        parent = trial = copy.deepcopy(data)
+        for part in outer:
+            parent = parent[part]
+        for key, value in parent[name].items():
+            parent[name] = {key: value}
             try:
-                msgspec.convert(data | {table[1]: {key: value}}, kind)
+                msgspec.convert(trial, kind)
             except msgspec.ValidationError as error:
                 if str(error) == message:
                     return message.replace("[...]", f"['{key}']")
