@@ -1,5 +1,6 @@
 """Built-in models under PyTorch: against published fine-tunes, and against transformers' own model."""
 
+import pickle
 import subprocess
 import sys
 
@@ -40,6 +41,19 @@ def test_the_verdict_names_fused_kernels_where_they_make_it_fit():
     assert "use_liger_kernel=True" in text
     advised = trace_model("mistral-7b", batch=8, kernels="fused", loss_chunks=8, **QLORA)
     assert advised.predict("rtx-4090").fits
+
+
+@pytest.mark.one_version
+def test_python_gives_the_same_advice_even_when_the_software_file_is_gone(tmp_path):
+    path = tmp_path / "ours.toml"
+    path.write_text('base = "transformers"')
+    report = trace_model("mistral-7b", batch=8, software=path, **QLORA)
+    path.unlink()
+    report = pickle.loads(pickle.dumps(report))
+    text = " ".join(str(report.on("rtx-4090")).split())
+    assert "It fits with --kernels fused --loss-chunks 8" in text
+    assert "use_liger_kernel=True" in text
+    assert "It fits with" not in str(report.on("h100-sxm"))
 
 
 @pytest.mark.one_version

@@ -199,7 +199,8 @@ def test_an_impossible_combination_names_the_nearest_that_works(flags, message):
 @pytest.mark.slow
 def test_advice_keeps_the_scheme_of_a_quantised_checkpoint(op_cost):
     text = " ".join(op_cost("report", "gpt-oss-20b", "--mode=train", "--hardware=5090")[1].split())
-    assert "It fits with --lora 16 (" in text
+    assert "It fits with --lora 16 " in text
+    assert "--weight-dtype" not in text
 
 
 def test_a_miss_by_the_reserve_alone_names_the_reserve(op_cost):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from op_cost_tracer._analysis.costs import StepCosts
@@ -17,6 +18,8 @@ from op_cost_tracer._software.software import Software
 from op_cost_tracer._timing.estimate import Estimate, TimedStep, estimate
 from op_cost_tracer._util.checks import check_count
 from op_cost_tracer._util.files import PathLike, write_if_asked, write_text
+
+_MORE_DEVICES = "Use more devices: `op-cost fit` finds how many, and how to shard it."
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -53,6 +56,8 @@ class Report(TimedStep):
     """
 
     hardware: Hardware | None = None
+    # For a built-in model, this traces other flags to find some that fit. It is not saved.
+    _advise: Callable[[Report], str] | None = field(default=None, compare=False)
 
     def predict(self, hardware: HardwareLike, *, tokens: int | None = None) -> Estimate:
         """Estimate the step's time, and whether it fits in memory.
@@ -129,9 +134,8 @@ class Report(TimedStep):
         Raises:
             OSError: the file cannot be written.
         """
-        return write_if_asked(
-            path, page(page_blocks(self if hardware is None else self.on(hardware)))
-        )
+        shown = self if hardware is None else self.on(hardware)
+        return write_if_asked(path, page(page_blocks(shown._with_advice())))
 
     def to_chrome_trace(
         self, path: PathLike | None = None, *, hardware: HardwareLike | None = None
@@ -152,11 +156,17 @@ class Report(TimedStep):
         chosen = resolve(hardware or self.hardware or "h100-sxm")
         return write_if_asked(path, to_chrome_trace(self, chosen))
 
+    def _with_advice(self, otherwise: str = _MORE_DEVICES) -> Report:
+        """The search can take seconds, so it waits until a report that does not fit is shown."""
+        if self._advise is None or self.estimate is None or self.estimate.fits:
+            return self
+        return dataclasses.replace(self, _advice=self._advise(self) or otherwise)
+
     def _repr_html_(self) -> str:
         return in_frame(self.to_html())
 
     def __str__(self) -> str:
-        return text(table_blocks(self))
+        return text(table_blocks(self._with_advice()))
 
     def __repr__(self) -> str:
         return (

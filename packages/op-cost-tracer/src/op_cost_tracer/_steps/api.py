@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,10 +18,10 @@ from op_cost_tracer._options.mesh import Role, ways, without
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._options.presets import PRESET_NOTES
 from op_cost_tracer._public.report import Report, as_report
-from op_cost_tracer._software.software import Software, resolve_software
+from op_cost_tracer._steps.advice import advise
 from op_cost_tracer._steps.assemble import assemble, costs_of
 from op_cost_tracer._steps.fallback.checks import trace_with_transformers
-from op_cost_tracer._steps.pieces import Pieces
+from op_cost_tracer._steps.pieces import Pieces, software_of
 from op_cost_tracer._util.dtypes import dtype_bits
 from op_cost_tracer._util.garbage import gc_paused
 
@@ -66,10 +67,6 @@ def pieces_of(name: str, config: Any, options: Options, *, resizes: bool = False
     return Pieces(read_architecture(config, name), software_of(options), resizes=resizes)
 
 
-def software_of(options: Options) -> Software:
-    return resolve_software(options.software or ("transformers" if options.lora else "xla"))
-
-
 def report_of(name: str, pieces: Pieces, options: Options) -> Report:
     """The report of a step of a built-in model."""
     arch = pieces.arch
@@ -95,6 +92,7 @@ def report_of(name: str, pieces: Pieces, options: Options) -> Report:
         settings={"model": name, **options.chosen()},
         assumptions=[*report.assumptions, *assumptions, *doubts],
         doubts=[*report.doubts, *doubts],
+        _advise=functools.partial(advise, arch),
     )
 
 

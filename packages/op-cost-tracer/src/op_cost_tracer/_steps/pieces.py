@@ -27,7 +27,7 @@ from op_cost_tracer._models.storage import Storage
 from op_cost_tracer._models.transformer import Transformer
 from op_cost_tracer._options.mesh import Role, axes_with, batch_ways, ways, without
 from op_cost_tracer._options.model import Options
-from op_cost_tracer._software.software import Software
+from op_cost_tracer._software.software import Software, resolve_software
 from op_cost_tracer._steps import programs, reading
 from op_cost_tracer._steps.eager import launch_singly
 from op_cost_tracer._steps.gradients import Accumulator
@@ -231,3 +231,7 @@ def _without_last_casts(program: Program) -> Program:
                 readers[old] -= 1
                 outputs[outputs.index(new)] = old
     return program
+
+
+def software_of(options: Options) -> Software:
+    return resolve_software(options.software or ("transformers" if options.lora else "xla"))

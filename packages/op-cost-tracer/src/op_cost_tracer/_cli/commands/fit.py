@@ -9,7 +9,6 @@ from op_cost_tracer._cli.output import given, say, show, write
 from op_cost_tracer._cli.user_file import is_user_file
 from op_cost_tracer._options.declare import defaults_of
 from op_cost_tracer._options.model import Options
-from op_cost_tracer._planning.advice import advise
 from op_cost_tracer._planning.fit import fit
 from op_cost_tracer._planning.frameworks import translations
 from op_cost_tracer._render.plans import PlanView
@@ -31,7 +30,7 @@ def run(arguments: SimpleNamespace) -> int:
         notes=result.notes,
         hardware=arguments.hardware,
         frameworks=translations(shown[0].report),
-        advice=advise(arguments.model, shown[0].report, otherwise="") if needs_advice else "",
+        advice=shown[0].report._with_advice(otherwise="")._advice if needs_advice else "",
     )
     if form == "json":
         write(arguments.file, view.json())

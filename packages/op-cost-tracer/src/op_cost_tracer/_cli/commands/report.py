@@ -15,7 +15,6 @@ from op_cost_tracer._formats.report_file import to_json
 from op_cost_tracer._graph.registry import UnknownOpWarning
 from op_cost_tracer._options.declare import defaults_of
 from op_cost_tracer._options.model import Options
-from op_cost_tracer._planning.advice import advise
 from op_cost_tracer._public.hardware import resolve
 from op_cost_tracer._public.report import Report
 from op_cost_tracer._render.flags import flag
@@ -36,8 +35,8 @@ def run(arguments: SimpleNamespace) -> int:
     )
     report = report.on(hardware) if hardware else report
     fits = report.estimate is None or report.estimate.fits
-    if named and not fits and form in ("table", "html"):
-        report = dataclasses.replace(report, _advice=advise(arguments.model, report))
+    if form in ("table", "html"):
+        report = report._with_advice()
     if form == "table":
         show(arguments, table_blocks(report, by))
     elif form == "html":

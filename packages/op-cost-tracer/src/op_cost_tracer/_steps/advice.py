@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from op_cost_tracer._models.families.registry import UnknownFamily
+from op_cost_tracer._models.architecture import Architecture
 from op_cost_tracer._models.mesh_checks import check_mesh
-from op_cost_tracer._models.sources import ModelLike, find_config
 from op_cost_tracer._options.mesh import Role, batch_ways, ways
 from op_cost_tracer._options.model import Options
 from op_cost_tracer._public.report import Report
 from op_cost_tracer._render.flags import as_flags
-from op_cost_tracer._steps.api import pieces_of, software_of
 from op_cost_tracer._steps.assemble import assemble
-from op_cost_tracer._steps.pieces import Pieces
+from op_cost_tracer._steps.pieces import Pieces, software_of
 from op_cost_tracer._util.dtypes import dtype_bits
 from op_cost_tracer._util.search import Search
 from op_cost_tracer._util.units import format_bytes
@@ -27,33 +24,28 @@ _MOST_TRIALS = 6  # so that a report with advice still takes only seconds
 _FUSED = (
     "That needs fused kernels, such as those of use_liger_kernel=True in Hugging Face's trainer."
 )
-_MORE_DEVICES = "Use more devices: `op-cost fit` finds how many, and how to shard it."
 
 
-def advise(model: ModelLike, report: Report, otherwise: str = _MORE_DEVICES) -> str:
-    """A sentence for a report that does not fit. Whatever it advises has been traced, and fits."""
+def advise(arch: Architecture, report: Report) -> str:
+    """A sentence for a report that does not fit, or "". Whatever it advises has been traced, and fits."""
     assert report.estimate is not None
     flags = {name: value for name, value in report.settings.items() if name != "model"}
+    given_software = flags.pop("software", None)
     options = Options(**flags)
-    try:
-        pieces = pieces_of(*find_config(model), options, resizes=True)
-    except UnknownFamily:  # the transformers fallback takes no mesh and few of these flags
-        return ""
-    by_software = {pieces.software.name: pieces}
+    pieces = Pieces(arch, report.software, resizes=True)
+    by_software = {report.software.name: pieces}
     limit = report.peak_memory + report.estimate.headroom
 
     def peak_memory(changes: _Changes) -> int | None:
-        with contextlib.suppress(
-            ValueError
-        ):  # such as micro-batches that loss_chunks does not divide
+        try:
             changed = Options(**flags | dict(changes))
-            check_mesh(pieces.arch, changed)
+            check_mesh(arch, changed)
             # Advice to use LoRA changes the default software too.
-            own = by_software.setdefault(
-                (software := software_of(changed)).name, Pieces(pieces.arch, software, resizes=True)
-            )
+            software = report.software if given_software else software_of(changed)
+            own = by_software.setdefault(software.name, Pieces(arch, software, resizes=True))
             return assemble(own, changed).peak_memory
-        return None
+        except ValueError:  # such as micro-batches that loss_chunks does not divide
+            return None
 
     search = Search(peak_memory, lambda peak: peak if peak <= limit else math.inf)
     found = next(filter(search.passes, _remedies(pieces, options, report, search, limit)), None)
@@ -65,7 +57,7 @@ def advise(model: ModelLike, report: Report, otherwise: str = _MORE_DEVICES) -> 
             batches = [(("batch", size * parts),) for size in range(max(1, guess // 2), guess + 1)]
             found = search.last_passing(batches, len(batches) - 1)
     if found is None:
-        return otherwise
+        return ""
     words = as_flags({name: value for name, value in found if flags.get(name) != value})
     advice = f"It fits with {' '.join(words)} ({format_bytes(search.cost(found))})."
     return f"{advice} {_FUSED}" if "kernels" in dict(found) else advice
