@@ -18,7 +18,7 @@ from op_cost_tracer._timing.machine import Machine
 from op_cost_tracer._timing.pipeline import Clock, simulate, simulated_count
 from op_cost_tracer._timing.schedule import COMPUTE, HOST, SCHEDULED_TRIPS, Schedule
 
-_MMAP_THRESHOLD = 32 * 2**20  # the C library keeps smaller blocks for reuse
+MMAP_THRESHOLD = 32 * 2**20  # the C library keeps smaller blocks for reuse
 # Loops nested deeper than this are one event, or their first trips would multiply without end.
 _MAX_DEPTH = 4
 TRANSFER, LATER_TRIPS = "transfer", "later trips of a loop"
@@ -49,7 +49,7 @@ class Timeline:
         # Each step gets its large outputs, and a large scratch heap, anew from the system.
         heap = sum(buffer.bytes for buffer in costs.at_peak if buffer.kind == "temporary")
         outputs = (buffer.bytes for buffer in costs.at_peak if buffer.kind == "output")
-        fresh = sum(size for size in (heap, *outputs) if size >= _MMAP_THRESHOLD)
+        fresh = sum(size for size in (heap, *outputs) if size >= MMAP_THRESHOLD)
         self.fresh_bytes = fresh if self._step.stages == 1 else 0
         self._clock = Clock(self.machine, self.fresh_bytes)
         timing = self._clock.timing(self._step)
