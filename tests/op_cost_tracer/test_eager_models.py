@@ -68,6 +68,12 @@ def test_published_fine_tunes(row):
         assert estimate.seconds == pytest.approx(run.seconds, rel=0.15)
 
 
+def test_compiled_layers_leave_the_logits_in_float32():
+    step = {"mode": "train", "batch": 16, "seq": 8192, "mesh": {"fsdp": 8}, "remat": "dots"}
+    report = trace_model("llama-3.1-8b", software="torch-compile", **step)
+    assert report.peak_memory == pytest.approx(77 * 2**30, rel=0.1)  # torchtitan's, as reserved
+
+
 def test_alternate_recomputes_every_second_projection():
     def recomputed(**options):
         report = trace_model("llama-3.2-1b", mode="train", seq=128, **options)

@@ -51,6 +51,8 @@ IMAGES = empty(8, 16, 32, 32)
             (IMAGES, empty(16, 1, 3, 3)),
             "planar_depthwise",
         ),
+        (F.scaled_dot_product_attention, (empty(8, 16, 512, 64),) * 3, None),
+        (F.scaled_dot_product_attention, (empty(1, 1, 1024, 64),) * 3, "small_attention"),
         (torch.sort, (X,), "sort"),
         (torch.linalg.svd, (WIDE,), "svd"),
     ],

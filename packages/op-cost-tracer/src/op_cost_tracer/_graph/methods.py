@@ -11,6 +11,7 @@ TILE = 128  # the side of the block of a product that one group of threads compu
 
 MethodName = Literal[
     "attention",
+    "small_attention",
     "strided",
     "transposing",
     "pooling",

@@ -37,6 +37,7 @@ class Rates:
     bandwidth: PositiveShare = 1.0  # the same for its memory
     instructions: Number = 0.0  # for each element that is handled by itself
     launches: Number = 0.0  # the wait for each column of a factorisation
+    startup: Number = 0.0  # the wait for each kernel, in launches too
     portable: bool = False  # it uses no matrix instructions newer than the A100's
 
 
@@ -117,6 +118,7 @@ class Software:
         other: the same on hardware with no `platform`.
         allocator_gaps: the share of a full device's memory that its allocator cannot hand out.
         kernels: the default of a built-in model's option of that name.
+        fused_loss: if not, the head and the loss are eager even where the layers are fused.
         selective_remat: the policy that a built-in model's `remat="dots"` stands for.
         keeps_gradients: whether a built-in model's gradients keep their buffers between steps.
         fused_optimizer: whether AdamW is one kernel. Otherwise it needs room for one more copy
@@ -142,6 +144,7 @@ class Software:
     other: Runtime = Runtime()
     allocator_gaps: Share = 0.03
     kernels: Literal["fused", "eager"] = "fused"
+    fused_loss: bool = True
     selective_remat: Literal["dots", "alternate"] = "dots"
     accumulates_in_matmuls: bool = True
     keeps_gradients: bool = True

@@ -174,7 +174,8 @@ class Pieces:
                 unused |= Role.EXPERTS
         remat = options.remat if isinstance(name, int) else "none"
         remat = self.software.selective_remat if remat == "dots" else remat
-        kernels = options.kernels or self.software.kernels
+        eager_head = name == HEAD and not self.software.fused_loss
+        kernels = options.kernels or ("eager" if eager_head else self.software.kernels)
         over = options.experts_over if has_experts else ()
         return _for_piece(options, unused, remat=remat, kernels=kernels, experts_over=over)
 

@@ -89,7 +89,7 @@ def kernel_times(
         issuing = rates.instructions * method.elements / _instruction_rate(hardware)
         compute, seconds = max(compute, issuing), max(seconds, issuing)
     extra = method.extra_passes * memory
-    launch = hardware.launch * (1 + rates.launches * method.elements)
+    launch = hardware.launch * (1 + rates.startup + rates.launches * method.elements)
     if compute >= memory:
         return Times(compute=seconds, memory=extra, launch=launch)
     return Times(memory=seconds + extra, launch=launch)

@@ -15,6 +15,7 @@ from op_cost_tracer.torch.rules.arithmetic import OpCall
 _VECTOR_BYTES = 16  # the widest load
 _FILLING_ROWS = 256  # fewer rows leave cores idle, and take as long as this many
 _ROW_THREADS = 512  # a norm gives each row threads for at least this many elements
+_FILLING_BLOCKS = 128  # the same for blocks so large that a core runs one at a time
 _LONGEST_ROW = 2**17  # a reduction shares a longer row among several blocks
 _WARP_ROW_BYTES = 4096  # the longest row of a softmax that one warp keeps in its registers
 
@@ -32,6 +33,8 @@ def eager_method(call: OpCall, work: Work, tags: Sequence[Any]) -> Method | None
     if name in _PRODUCTS:
         lhs, rhs = inputs[1:3] if "add" in name else inputs[:2]
         return _product(lhs, rhs, outputs[0])
+    if work.kernel_class == "attention":
+        return _attention(work)
     if work.matmul_flops or not inputs:
         return None
     if torch.Tag.pointwise in tags or name in _COPIES:
@@ -108,6 +111,19 @@ def _product(lhs: Any, rhs: Any, result: Any) -> Method | None:
         return None
     loaded = k * (m * math.ceil(n / TILE) + n * math.ceil(m / TILE))
     return Method("unaligned", math.prod(batch) * (loaded + m * n) * size // piece_bytes)
+
+
+def _attention(work: Work) -> Method | None:
+    """A block of threads takes one head's tile of queries, so few of those leave cores idle."""
+    if not work.dims or not work.matmul_flops:
+        return None
+    queries, keys, width = work.dims
+    each_head = 2 * queries * keys * width  # multiply-adds
+    heads = max(1, work.matmul_flops // (2 * each_head))
+    blocks = heads * math.ceil(queries / TILE)
+    if blocks >= _FILLING_BLOCKS:
+        return None
+    return Method("small_attention", work.matmul_flops // 2 * _FILLING_BLOCKS // blocks)
 
 
 def _batch_norm(call: OpCall) -> Method | None:
