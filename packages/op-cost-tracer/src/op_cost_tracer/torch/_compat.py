@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
 import itertools
 import os
 import sys
@@ -310,8 +309,6 @@ def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if code is _PLAIN_CALL:
-            break
         path = code.co_filename
         owner = _owners.get(path) or _owners.setdefault(path, _owner_of_file(path))
         if owner == "wrapper":
@@ -326,20 +323,6 @@ def read_callers() -> tuple[Wrapper | None, bool, dict[str, Any] | None]:
             break
         frame, callee = frame.f_back, owner
     return wrapper, disabled, compiled
-
-
-def marked(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, to be called at once. Where its callers do not matter, `read_callers` will skip them."""
-    if read_callers() == (None, False, None):
-        return functools.partial(_call_plainly, fn)
-    return fn
-
-
-def _call_plainly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return fn(*args, **kwargs)
-
-
-_PLAIN_CALL = _call_plainly.__code__
 
 
 def inductor_options(variables: dict[str, Any]) -> dict[str, Any] | None:

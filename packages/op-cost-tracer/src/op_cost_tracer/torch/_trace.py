@@ -156,7 +156,7 @@ class TracedCall:
             for key in state.arguments:
                 self._hold(state.tensors[key][1])
             with self._watching():
-                result = _compat.marked(fn)(*args, **kwargs)
+                result = fn(*args, **kwargs)
                 tape.open = False
             del result
         except RuntimeError as error:
@@ -233,7 +233,6 @@ class TracedCall:
     def _in_layer(
         self, module: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        forward = _compat.marked(forward)
         if not self.tape.open or (self._entered and self._entered[-1] is module):
             return forward(*args, **kwargs)
         self._enter(module, args)
