@@ -83,6 +83,7 @@ def test_a_small_eager_model_is_said_to_be_limited_by_the_host(tmp_path):
     eager.save(tmp_path / "report.json")
     assert "limited by the host" in " ".join(str(Report.load(tmp_path / "report.json")).split())
     assert "host" not in str(xla)
+    assert "torch.compile" in str(eager) and "torch.compile" not in str(compiled)
 
 
 def test_a_large_eager_step_hardly_waits_for_the_host():

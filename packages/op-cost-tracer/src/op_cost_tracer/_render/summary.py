@@ -35,7 +35,7 @@ def verdict(report: TimedStep) -> str | None:
     use = f"{memory_need(report.peak_memory, estimate)}, of {format_bytes(hardware.memory)}"
     if estimate.fits:
         opening = f"{warning} On that basis it fits" if warning else "Fits"
-        return f"{opening} on {machines} ({use}), at {format_seconds(estimate.seconds)} a step under {report.software.name}.{_host_bound(estimate)}"
+        return f"{opening} on {machines} ({use}), at {format_seconds(estimate.seconds)} a step under {report.software.name}.{_host_bound(report, estimate)}"
     opening = f"{warning} On that basis it would not fit" if warning else "Does not fit"
     return (
         f"{opening} on {machines}: under {report.software.name} it needs {use}, which is {format_bytes(-estimate.headroom)} too much. "
@@ -43,12 +43,13 @@ def verdict(report: TimedStep) -> str | None:
     ).strip()
 
 
-def _host_bound(estimate: Estimate) -> str:
+def _host_bound(report: TimedStep, estimate: Estimate) -> str:
     if estimate.host_seconds < estimate.seconds / 3:
         return ""
+    compiling = "" if report.software.compiles else ", torch.compile"
     return (
         f" It is limited by the host, for whose launches the device waits {format_seconds(estimate.host_seconds)}. "
-        "A larger batch, torch.compile or CUDA graphs would help."
+        f"A larger batch{compiling} or CUDA graphs would help."
     )
 
 
