@@ -71,7 +71,8 @@ def test_published_fine_tunes(row):
 def test_compiled_layers_leave_the_logits_in_float32():
     step = {"mode": "train", "batch": 16, "seq": 8192, "mesh": {"fsdp": 8}, "remat": "dots"}
     report = trace_model("llama-3.1-8b", software="torch-compile", **step)
-    assert report.peak_memory == pytest.approx(77 * 2**30, rel=0.1)  # torchtitan's, as reserved
+    reserved = 77 * 2**30  # by torchtitan's allocator, which is more than it uses
+    assert 0.8 * reserved < report.peak_memory < reserved
 
 
 def test_alternate_recomputes_every_second_projection():

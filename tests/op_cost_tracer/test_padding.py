@@ -45,6 +45,24 @@ def test_rows_that_were_padded_on_cost_nothing(multiply):
 
 
 @each_kernel
+def test_an_unrelated_buffer_of_as_many_rows_is_no_sign_of_padding(multiply):
+    def step(x, w, sizes, other):
+        return jnp.pad(other, ((0, ROWS - 96), (0, 0))), multiply(x, w, sizes)
+
+    args = array(ROWS, K), array(2, K, N), array(2, dtype="int32"), array(96, K)
+    assert trace(step, strict=True)(*args).total.matmul_flops == PRODUCT
+
+
+def test_a_padded_buffer_is_followed_into_a_loop():
+    def step(x, ws, sizes):
+        padded = jnp.pad(x, ((0, 3 * ROWS), (0, 0)))
+        return lax.map(lambda w: lax.ragged_dot(padded, w, sizes), ws)
+
+    report = trace(step)(array(ROWS, K), array(3, 2, K, N), array(2, dtype="int32"))
+    assert report.total.matmul_flops == 3 * PRODUCT
+
+
+@each_kernel
 def test_a_slice_of_the_result_is_no_sign_of_padding(multiply):
     step = gradients(lambda x, w, sizes: multiply(x, w, sizes)[:128])
     report = trace(step, strict=True)(array(ROWS, K), array(2, K, N), array(2, dtype="int32"))

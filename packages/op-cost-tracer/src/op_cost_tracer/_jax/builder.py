@@ -122,7 +122,9 @@ class GraphBuilder:
             operands = read(eqn.invars)
             if not self.in_library:
                 self.line = reader.line(source.traceback) or outer_line
+            around = self.padding.enter(operands)
             outputs = self._equation(eqn, operands)
+            self.padding.leave(around, outputs)
             if runs_on_host(eqn):
                 self.rules.doubt(
                     f"The work at {self.line} runs on the host, under compute_on, but is timed as "

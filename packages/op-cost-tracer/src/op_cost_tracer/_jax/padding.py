@@ -2,17 +2,19 @@
 
 Expert parallelism receives its tokens in a buffer that is sized for the worst case. The sizes of the
 groups then depend on data, but the op that made the buffer shows how much it put in. A buffer is
-sorted, cast and saved on its way to the matmuls, so it is recognised by its number of rows.
+sorted and cast on its way to the matmuls, so it is recognised by its number of rows, in a matmul that
+depends on it. The backward pass reads saved copies, and is taken to be like the forward pass.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from jax.extend.core import JaxprEqn
 
+from op_cost_tracer._graph.nodes import Value
 from op_cost_tracer._graph.tables import Table
 from op_cost_tracer._jax._compat import Aval
 
@@ -23,6 +25,22 @@ class Padding:
     def __init__(self, assume: Callable[[str], None], doubt: Callable[[str], None]) -> None:
         self._assume, self._doubt = assume, doubt
         self._filled: dict[int, int | None] = {}  # by a buffer's rows; None if it is not known
+        # The rows of the buffers that a value depends on, and that the current equation does.
+        self._behind: dict[Value, frozenset[int]] = {}
+        self._current: frozenset[int] = frozenset()
+        self._multiplied: set[int] = set()
+
+    def enter(self, operands: Sequence[Value]) -> frozenset[int]:
+        """Start on an equation. The result is for `leave`."""
+        outer = self._current
+        if self._behind:
+            self._current = outer.union(*(self._behind.get(value, ()) for value in operands))
+        return outer
+
+    def leave(self, outer: frozenset[int], outputs: Sequence[Value]) -> None:
+        for value in outputs if self._current else ():
+            self._behind[value] = self._current.union(self._behind.get(value, ()))
+        self._current = outer
 
     def note(self, eqn: JaxprEqn) -> None:
         """Record the buffer that one of `PADDERS` makes."""
@@ -34,6 +52,9 @@ class Padding:
             self._filled.setdefault(rows, None)
         elif rows > sent and old.shape[1:] == new.shape[1:]:
             self._filled[rows] = self._filled.get(sent, sent)
+        else:
+            return
+        self._current |= {rows}
 
     def filled(self, rows: int) -> int:
         """The rows of a buffer that hold something, if it is known to be padded, or else all."""
@@ -45,8 +66,9 @@ class Padding:
             counts: Any = known.values
             trips = tuple(at for at, dim in enumerate(known.dims) if dim.mesh_axis is None)
             return max(1, min(rows, round(counts.mean(trips).max())))
-        if rows not in self._filled:
+        if rows not in self._current and rows not in self._multiplied:
             return rows
+        self._multiplied.add(rows)
         text = f"The grouped matmul at {line} has a buffer of {rows:,} rows"
         if self._filled[rows] is None:
             self._doubt(
