@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from op_cost_tracer import Comparison, Hardware, Links, compare, measure, read_trace, trace
 
 # On this no kernel is slower than predicted, however busy the machine is.
@@ -109,6 +110,47 @@ def test_measure_follows_a_scanned_and_recomputed_step(programs, standard_promot
     assert result.by("phase")["recompute"].flops > 0
 
 
+def test_measure_gives_the_loss_and_the_attention_to_real_layers():
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.query, self.key = nnx.Linear(8, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
+
+        def __call__(self, x):
+            return jax.nn.logsumexp(self.query(x) @ self.key(x).T)
+
+    args = Model(nnx.Rngs(0)), ones(256, 8)
+    step = nnx.jit(nnx.grad(lambda model, x: model(x)))
+    rows, whole = measure(step, SLOW)(*args).by("layer"), trace(step)(*args).predict(SLOW).seconds
+    assert "(top)" not in rows
+    assert rows["query"].predicted + rows["key"].predicted == pytest.approx(whole)
+    assert rows["query"].flops + rows["key"].flops >= 3 * 2 * 256 * 256 * 8
+
+
+def test_a_matmul_of_no_layer_is_not_given_to_one():
+    def step(x, y):
+        with jax.named_scope("small"):
+            x = jnp.tanh(x)
+        return x, y @ y
+
+    assert measure(step, SLOW)(ones(8), ones(64, 64)).by("layer")["(top)"].flops == 2 * 64**3
+
+
+def test_a_loop_that_is_compiled_as_one_kernel_keeps_its_time():
+    def step(params, x):
+        return jax.lax.fori_loop(0, 10**6, lambda _, y: jnp.sin(y * params["cell"]["w"]), x)
+
+    result = measure(step, SLOW)({"cell": {"w": ones(2)}}, ones(2))
+    assert result.by("layer")["cell"].measured == pytest.approx(result.kernel_seconds, rel=0.1)
+
+
+def test_measure_leaves_a_ref_as_it_was():
+    def step(total):
+        total[...] += 1
+
+    assert measure(step, SLOW)(total := jax.new_ref(ones(64))).measured_seconds > 0
+    assert total[...].tolist() == [1] * 64
+
+
 def test_measure_needs_arrays():
     with pytest.raises(TypeError, match="needs arrays"):
         measure(jnp.sin, SLOW)(jax.ShapeDtypeStruct((4,), jnp.float32))
@@ -120,6 +162,20 @@ def test_a_report_is_joined_by_the_programs_own_scopes(tmp_path, op_cost):
     trace(step)(*args).on(SLOW).save(report := tmp_path / "report.json")
     assert op_cost("compare", folder, report, "-o", tmp_path / "out.json")[0] == 0
     assert_layers(Comparison.load(tmp_path / "out.json"), "Linen/up", "Linen/down")
+
+
+@pytest.mark.parametrize("scope", ["net/body/up", "block(0)"])
+def test_a_layer_may_be_named_like_a_scope_of_jax(tmp_path, scope):
+    step, x = jax.jit(jax.named_scope(scope)(lambda x: x @ x)), ones(64, 64)
+    result = compare(profiled(tmp_path, lambda _: step(x)), trace(step)(x), SLOW)
+    assert result.by("layer")[scope].flops == 2 * 64**3
+
+
+def test_a_trace_without_its_program_says_so(tmp_path):
+    step, args = linen_step()
+    (path,) = profiled(tmp_path, lambda _: step(*args)).rglob("*.trace.json.gz")
+    for report in (None, trace(step)(*args)):
+        assert "Give its .xplane.pb file" in compare(path, report, SLOW).notes[-1]
 
 
 def test_time_that_matches_no_layer_is_not_spread(tmp_path):
@@ -198,6 +254,33 @@ def test_each_class_of_kernel_gets_its_own_rate(tmp_path, op_cost):
         assert rows[name].predicted == pytest.approx(rows[name].measured, rel=0.02)
 
 
+@pytest.mark.parametrize("rows", [256, 4096])
+def test_the_fit_tells_paging_from_the_rates(tmp_path, rows):
+    """The times are planted: 10 GB/s, and in a large step 50 ms for the heap's first touch."""
+
+    def step(x):
+        for _ in range(6):
+            x = jnp.log1p(x.max(0, keepdims=True) - x)
+        return x.max(0)
+
+    jitted, x = jax.jit(step), ones(rows, 4096)
+    report, timeline = trace(jitted)(x), read_trace(profiled(tmp_path, lambda _: jitted(x), 3))
+    for run in timeline._steady:
+        for kernel in run.kernels:
+            kernel.seconds = kernel.call.work.bytes_moved / 1e10
+        if rows == 4096:
+            max(run.kernels, key=lambda kernel: kernel.seconds).seconds += 0.05
+    start = dataclasses.replace(SLOW, vector={"float32": 1e12}, paging_bandwidth=5e8)
+    fitted = compare(timeline, report, start).calibrated()
+    assert (fitted.paging_bandwidth == 5e8) == (rows == 256)  # a small step says nothing of it
+    planted = sum(kernel.seconds for kernel in timeline._steady[0].kernels)
+    predicted = report.predict(dataclasses.replace(fitted, launch=0.0)).seconds
+    assert predicted == pytest.approx(planted, rel=0.01)
+    alone = dataclasses.replace(compare(timeline, hardware=start).calibrated(), launch=0.0)
+    assert alone.memory_bandwidth * alone.efficiency.memory == pytest.approx(1e10, rel=0.01)
+    assert compare(timeline, hardware=alone).predicted_seconds == pytest.approx(planted, rel=0.01)
+
+
 def test_the_stored_form_of_version_1(tmp_path):
     result = Comparison.load(SAMPLE)
     assert (result.steps, result.findings[0].cause) == (4, "waiting for the host")
@@ -248,6 +331,15 @@ class TestTorch:
         from op_cost_tracer.torch import measure
 
         assert_layers(measure(step, SLOW)(), "0", "2")
+
+    def test_the_loss_joins_the_last_layer_and_never_the_optimiser(self, torch, step):
+        from op_cost_tracer.torch import measure
+
+        assert not getattr(measure(step, SLOW)().by("layer").get("(top)"), "predicted", 0)
+        bare = torch.nn.Linear(64, 64, bias=False)
+        optimizer = torch.optim.SGD(bare.parameters(), 1e-3)
+        result = measure(lambda x: (bare(x).sum().backward(), optimizer.step()), SLOW)
+        assert result(torch.ones(64, 64)).by("layer")["optimizer"].flops < 64**3
 
     def test_a_report_is_joined_by_order(self, step, record):
         from op_cost_tracer.torch import trace

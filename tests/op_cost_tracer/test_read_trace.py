@@ -148,6 +148,26 @@ def test_no_metadata_is_shown(tmp_path, op_cost):
     assert SECRET not in str(outputs)
 
 
+def test_the_page_of_a_trace_with_only_kernels(tmp_path):
+    name = "</script><img src=x>"
+    result = compare(written(tmp_path / "t.json", [event("kernel", name, 0, 5)]))
+    ((_, bars),) = result.timelines["measured"]
+    assert [bar[2:4] for bar in bars] == [("other", name)]
+    page = result.to_html()
+    assert "<img" not in page
+    assert "By op" in page
+    assert "By layer" not in page
+
+
+@pytest.mark.parametrize("file", ["/home/{}/train", "/home/{}/train.py", "C:\\{}\\train.py"])
+def test_a_functions_folder_stays_private(tmp_path, file):
+    trace = by_hand()
+    trace["traceEvents"].append(event("python_function", f"{file.format(SECRET)}(5): run", 0, 4000))
+    found = compare(written(tmp_path / "trace.json", trace)).findings
+    (where,) = (finding.where for finding in found if finding.cause == "waiting for the host")
+    assert where in ("train(5): run", "train.py(5): run")
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

@@ -86,7 +86,9 @@ def local_steps():
         by_one_factor = _adjusted(first, first_report)
         for size, (result, _) in zip(sizes, results, strict=True):
             plain.append(abs(result.predicted_seconds / result.step_seconds - 1))
-            unmatched.append(result.unmatched_seconds / result.measured_seconds)
+            rows = result.by("layer")
+            nowhere = sum(rows[name].measured for name in ("(top)", "(unmatched)") if name in rows)
+            unmatched.append(nowhere / result.measured_seconds)
             yield Row(f"{name} {size}", result.predicted_seconds, "measured", result.step_seconds)
         for result, report in others:
             for errors, hardware in ((fitted, by_class), (scaled, by_one_factor)):

@@ -66,6 +66,10 @@ def calibrate(*, progress: bool, platform: str | None = None, rounds: int = _ROU
     one_pass = max(seconds["memory"] - seconds["paging"], seconds["memory"] / 4) / 8
     bandwidth = round(2 * size / one_pass, -6)
     paging = seconds["paging"] - one_pass
+    pages = device.platform == "cpu" and paging > 0
+    links = None
+    if "links" in probes:
+        links = Links(bandwidth=rate("links", "comm_bytes"), node_size=len(devices))
     return Profile(
         name=f"local-{device.platform}",
         description=f"{device.device_kind}, measured with JAX {jax.__version__}",
@@ -73,15 +77,11 @@ def calibrate(*, progress: bool, platform: str | None = None, rounds: int = _ROU
         memory_bandwidth=bandwidth,
         cache=_CACHE,
         cache_bandwidth=max(bandwidth, rate("cache", "bytes_moved")),
-        paging_bandwidth=round(size / paging, -6)
-        if device.platform == "cpu" and paging > 0
-        else 0.0,
+        paging_bandwidth=round(size / paging, -6) if pages else 0.0,
         launch=float(f"{launch:.3g}"),
         matmul={name: round(scale * rate(name, "matmul_flops"), -3) for name in _PEAKS},
         vector={"float32": rate("vector", "other_flops")},
-        links=Links(bandwidth=rate("links", "comm_bytes"), node_size=len(devices))
-        if "links" in probes
-        else None,
+        links=links,
         efficiency=Efficiency(
             matmul=1, half_size=half_size, attention=0.7, vector=1, memory=1, links=1
         ),

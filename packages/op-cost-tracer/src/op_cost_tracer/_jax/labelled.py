@@ -61,7 +61,7 @@ class LabelledCall:
 
         self._step = jax.jit(measured_step, donate_argnums=tuple(self._successors))
         self._arrays = [
-            jax.device_put(leaf.given, may_alias=index not in self._successors)
+            _on_device(leaf.given, donated=index in self._successors)
             for index, leaf in enumerate(call.leaves)
         ]
 
@@ -74,6 +74,13 @@ class LabelledCall:
         results = jax.block_until_ready(self._step(*self._arrays))
         for index, result in self._successors.items():
             self._arrays[index] = results[result]
+
+
+def _on_device(given: Any, *, donated: bool) -> Any:
+    """What the step would change is copied."""
+    if isinstance(given, jax.Ref):
+        return jax.new_ref(given[...])
+    return jax.device_put(given, may_alias=not donated)
 
 
 def _successors(call: FlatCall, jaxpr: Any) -> dict[int, int]:

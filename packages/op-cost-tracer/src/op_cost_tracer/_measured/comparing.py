@@ -14,7 +14,7 @@ from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._measured.events import Call
 from op_cost_tracer._measured.join import Label, by_modules, by_order, by_scope
 from op_cost_tracer._measured.ops import LAYOUT_COPY, MeasuredOp, Replay, measured_ops
-from op_cost_tracer._measured.timeline import UNMATCHED, Timeline
+from op_cost_tracer._measured.timeline import UNMATCHED, Timeline, drawn_as
 from op_cost_tracer._measured.waits import Parts, parts_of, waits
 from op_cost_tracer._render.schedule_block import drawn_tracks
 from op_cost_tracer._software.software import Software
@@ -51,12 +51,13 @@ class Joined:
     ) -> None:
         self.timeline, self.hardware, self.report = timeline, hardware, report
         self.ops, self.steps = measured_ops(timeline, replay), len(timeline._steady)
-        self.on_cpu = timeline._recording.on_cpu
-        is_torch = timeline._recording.framework == "torch"
+        self.on_cpu, self.framework = timeline._recording.on_cpu, timeline._recording.framework
+        is_torch = self.framework == "torch"
         self.software = Software.named("torch-eager" if is_torch else "xla")
         self._labels: dict[Call, Label] = {}
         if report is not None:
-            self._labels = (self._join_torch if is_torch else self._join_jax)(report, tags or {})
+            join = self._join_torch if is_torch else self._join_jax
+            self._labels = join(report, tags or {})
         self._row_seconds = functools.cache(self._time)
 
     def _join_jax(self, report: TimedStep, tags: Mapping[str, Label]) -> dict[Call, Label]:
@@ -94,6 +95,11 @@ class Joined:
         assert self.hardware is not None
         methods = Machine(self.hardware, self.software, 1).runtime.methods
         return kernel_times(row, self.hardware, methods).seconds * row.runs
+
+    def fresh_bytes(self) -> float:
+        """The memory that a CPU gets anew from the system in a step."""
+        runs = {op.kernel.run: op.kernel.fresh_bytes for op in self.ops}
+        return sum(runs.values()) / self.steps
 
     def unknown_share(self) -> float:
         """Of the time in kernels other than transfers, that in which the work is not known."""
@@ -154,6 +160,8 @@ def figures(name: str, joined: Joined, expected: Expected | None) -> ComparisonF
     elif hardware is not None and joined.unknown_share() < 0.5:
         against, tracks["expected"] = f"its ops back to back on {hardware.name}", _in_a_row(joined)
         total = sum(row.measured - row.excess for row in rows["op"].values())
+        if hardware.paging_bandwidth:
+            total += joined.fresh_bytes() / hardware.paging_bandwidth
 
     unmatched = rows[main_key].get(UNMATCHED, ComparedRow(0.0)).measured
     measured = sum(row.measured for row in rows[main_key].values())
@@ -191,12 +199,9 @@ def _by_excess(item: tuple[str, ComparedRow]) -> tuple[bool, float, float]:
 
 def _beside(rows: dict[str, ComparedRow], seconds: dict[str, float]) -> dict[str, ComparedRow]:
     every = dict.fromkeys(seconds, ComparedRow(0.0)) | rows
-    return {
-        name: dataclasses.replace(row, predicted=seconds.get(name, 0.0))
-        if name != UNMATCHED
-        else row
-        for name, row in every.items()
-    }
+    for name in every.keys() - {UNMATCHED}:
+        every[name] = dataclasses.replace(every[name], predicted=seconds.get(name, 0.0))
+    return every
 
 
 def _slow_kernels(joined: Joined, rows: dict[str, ComparedRow], key: str) -> Iterator[Finding]:
@@ -210,8 +215,10 @@ def _slow_kernels(joined: Joined, rows: dict[str, ComparedRow], key: str) -> Ite
             continue
         if cause is None:
             cause, lost = LAYOUT_COPY, op.rearranging
+        elif cause == LAYOUT_COPY:
+            lost = op.seconds
         else:
-            lost = op.seconds if cause == LAYOUT_COPY else op.seconds - joined.without_method(op)
+            lost = op.seconds - joined.without_method(op)
         if lost > 0:
             causes[cause][op.kernel.name if name == UNMATCHED else name] += lost / joined.steps
             explained[name] += lost / joined.steps
@@ -223,23 +230,30 @@ def _slow_kernels(joined: Joined, rows: dict[str, ComparedRow], key: str) -> Ite
 
 
 def _notes(joined: Joined, expected: Expected | None, unmatched: float) -> Iterator[str]:
-    unknown, is_torch = joined.unknown_share(), joined.timeline._recording.framework == "torch"
+    unknown = joined.unknown_share()
     if expected is None and joined.hardware is None:
         yield "The trace names no chip that has a built-in profile. For expected times, give the hardware."
     elif expected is None and unknown > 0.1:
-        needs = (
-            "record_shapes=True, and torch installed here" if is_torch else "the .xplane.pb file"
-        )
-        yield (
-            f"{unknown:.0%} of the kernels' time has no prediction. One needs {needs}, and custom "
-            "kernels, replayed graphs and copies to or from the host get none."
-        )
+        yield f"{unknown:.0%} of the kernels' time has no prediction. {_why_unknown(joined)}"
     if joined.report is not None and unmatched > 0.1:
         yield (
             f"{unmatched:.0%} of the time matches no layer of the report. Check that both are of "
             "one step, or use `measure`, which names the layers itself."
         )
-    yield from joined.report.doubts if joined.report is not None else ()
+        if joined.framework == "jax" and unknown == 1:
+            yield _why_unknown(joined)
+    if joined.report is not None:
+        yield from joined.report.doubts
+
+
+def _why_unknown(joined: Joined) -> str:
+    if any(op.work for op in joined.ops):
+        return "Custom kernels and replayed graphs get none."
+    if joined.framework == "jax":
+        return "The trace lacks the compiled program. Give its .xplane.pb file, or the folder."
+    if any(op.kernel.call and op.kernel.call.work for op in joined.ops):
+        return "The trace has shapes, but torch must be installed here to cost them."
+    return "The trace has no shapes. Profile with record_shapes=True."
 
 
 def _typical_step(timeline: Timeline) -> predicted.Tracks:
@@ -253,8 +267,7 @@ def _in_a_row(joined: Joined) -> predicted.Tracks:
     for op in joined.ops:
         if op.step == joined.steps - 1 and not op.sends:
             seconds = joined.predicted(op) or op.seconds
-            events.append(
-                predicted.Event(now, seconds, joined.name(op, "phase"), joined.name(op, "op"))
-            )
+            kind = drawn_as(joined.name(op, "phase"))
+            events.append(predicted.Event(now, seconds, kind, joined.name(op, "op")))
             now += seconds
     return predicted.Tracks({"compute": events}, 1)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from op_cost_tracer._analysis.rows import KernelRow
-from op_cost_tracer._hardware.profile import built_in_names
 
 COMPUTE, COMMUNICATION, COPY = "compute", "communication", "copy"
 LOOP = "loop"  # the device is busy during it, but its time belongs to the kernels inside
@@ -70,11 +69,11 @@ class Kernel(Struct, gc=False):
     end: float
     name: str
     kind: str
-    track: str
     launched: float  # when the host asked for it
     call: Call | None = None
     run: tuple[str, int] | None = None  # in XLA: the program's name, and a number for this run
     seconds: float = 0.0  # its duration, or on a CPU its share of that
+    fresh_bytes: int = 0  # on a CPU, the memory that its run of a program gets from the system
 
 
 class Span(NamedTuple):
@@ -115,4 +114,4 @@ def chip_named(device: str, memory: float) -> str | None:
     found = next((name for word, name in _CHIPS.items() if re.search(word, device, re.I)), None)
     if found == "a100-80gb" and 0 < memory < 60e9:
         return "a100-40gb"
-    return found if found in built_in_names() else None
+    return found

@@ -6,10 +6,12 @@ import dataclasses
 from collections import Counter, defaultdict
 from typing import TypeVar
 
-from op_cost_tracer._analysis.rows import KernelRow
+import numpy as np
+
 from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._measured.comparing import Joined
 from op_cost_tracer._measured.intervals import Intervals
+from op_cost_tracer._measured.ops import MeasuredOp
 from op_cost_tracer._timing.kernels import kernel_times
 from op_cost_tracer._timing.machine import Machine
 from op_cost_tracer._timing.timeline import Timeline
@@ -25,50 +27,41 @@ _SHARES = {
     "scan": ("scan",),
 }
 _ROUNDS = 12  # the classes depend on each other, as a matmul also moves bytes
+_BRIEF = 1e-3  # seconds; a longer gap is a wait for something else
 _LEAST_SHARE = 0.01  # of the time; a class that has less says too little
 
 
 def fitted(joined: Joined, hardware: P) -> P:
-    """With a report, it is the report's kernels that must take the measured time.
+    """Scale the rates of each class of kernel, until it takes the time that was measured.
 
-    The compiler fuses otherwise than our model of it, and the fit then absorbs the difference.
+    With a report, it is the report's kernels that must take that time. The compiler fuses otherwise
+    than our model of it, and the fit then absorbs the difference.
     """
-    measured: dict[str, float] = defaultdict(float)
-    rows: Counter[KernelRow] = Counter()
+    by_class: dict[str, list[MeasuredOp]] = defaultdict(list)
     for op in joined.ops:
         if op.work:
-            largest = max(op.work, key=lambda row: row.matmul_flops)
-            measured[largest.kernel_class] += op.seconds / joined.steps
-            rows.update(op.work)
+            by_class[max(op.work, key=lambda row: row.matmul_flops).kernel_class].append(op)
+    measured = {name: _seconds(ops) / joined.steps for name, ops in by_class.items()}
     whole = sum(measured.values())
-    classes = [name for name in _SHARES if measured[name] > _LEAST_SHARE * whole]
+    classes = [name for name in _SHARES if measured.get(name, 0) > _LEAST_SHARE * whole]
     if not classes:
         raise ValueError(
             "The trace gives the shapes of no kernel, so there is nothing to fit. In torch, profile "
             "with record_shapes=True; in JAX, give the .xplane.pb file or its folder."
         )
+
     if joined.on_cpu:
-        hardware = _with_overheads(joined, hardware)
+        hardware = dataclasses.replace(hardware, launch=_time_between_ops(joined, hardware))
+    # torch gets its memory op by op, so its rates must allow for paging.
+    paging_bandwidth = hardware.paging_bandwidth if joined.framework == "jax" else 0.0
+    if paging_bandwidth and joined.fresh_bytes():
+        paging = _paging(joined, by_class, at_most=joined.fresh_bytes() / paging_bandwidth)
+        measured = {name: seconds - paging[name] for name, seconds in measured.items()}
+        paging_bandwidth = _paging_bandwidth(joined, hardware, sum(paging.values()))
 
-    def predict(profile: Profile) -> dict[str, float]:
-        sums: dict[str, float] = defaultdict(float)
-        if joined.report is not None:
-            run = Timeline(joined.report, profile, joined.report.software)
-            timed = [(row, times, 1.0) for row, times in run.kernels]
-        else:
-            methods = Machine(profile, joined.software, 1).runtime.methods
-            timed = [
-                (row, kernel_times(row, profile, methods), count * row.runs / joined.steps)
-                for row, count in rows.items()
-            ]
-        for row, times, count in timed:
-            sums[row.kernel_class] += (times.compute + times.memory) * count
-            launches = row.runs if joined.report is not None else count
-            sums[row.kernel_class] += 0.0 if joined.on_cpu else profile.launch * launches
-        return sums
-
+    hardware = dataclasses.replace(hardware, paging_bandwidth=0.0)
     for name in classes * _ROUNDS:
-        if seconds := predict(hardware)[name]:
+        if seconds := _predicted(joined, hardware, name):
             hardware = _faster(hardware, name, min(max(seconds / measured[name], 0.25), 4.0))
     origins: dict[str, Origin] = {
         f"efficiency.{share}": "fitted" for name in classes for share in _SHARES[name]
@@ -76,22 +69,76 @@ def fitted(joined: Joined, hardware: P) -> P:
     note = f"The rates of these classes of kernel are fitted to a trace: {', '.join(classes)}."
     return dataclasses.replace(
         hardware,
+        paging_bandwidth=paging_bandwidth,
         sources={**hardware.sources, "fitted to a trace": note},
         provenance={**hardware.provenance, **origins},
     )
 
 
-def _with_overheads(joined: Joined, hardware: P) -> P:
-    """On a CPU, a launch is the gap between two ops, and paging is part of the ops' own time."""
+def _seconds(ops: list[MeasuredOp]) -> float:
+    return sum(op.seconds for op in ops)
+
+
+def _paging(
+    joined: Joined, by_class: dict[str, list[MeasuredOp]], at_most: float
+) -> dict[str, float]:
+    """The seconds that each class loses in a step to the first touch of new memory.
+
+    XLA gets a large heap anew for each step. The first op to write to a page of it waits for the
+    system, and so takes much longer than its like. Most ops reuse pages, so the median of their
+    speeds, by amount of work, is free of that. Some ops are slow for other reasons, which is why
+    the sum is limited.
+    """
+    lost = {}
+    for name, ops in by_class.items():
+        expected = np.array([joined.predicted(op) for op in ops], float)
+        slowdowns = np.array([op.seconds for op in ops]) / expected
+        order = np.argsort(slowdowns)
+        middle = order[np.searchsorted(np.cumsum(expected[order]), expected.sum() / 2)]
+        lost[name] = max(0.0, _seconds(ops) - slowdowns[middle] * expected.sum()) / joined.steps
+    share = at_most / max(at_most, sum(lost.values()))
+    return {name: float(share * seconds) for name, seconds in lost.items()}
+
+
+def _paging_bandwidth(joined: Joined, hardware: Profile, seconds: float) -> float:
+    """By the report's bytes if it has any, as those of other sizes will be predicted alike."""
+    if not seconds:
+        return 0.0
+    predicted = joined.report and Timeline(joined.report, hardware, joined.report.software)
+    if predicted and predicted.fresh_bytes:
+        return predicted.fresh_bytes / seconds
+    return joined.fresh_bytes() / seconds
+
+
+def _time_between_ops(joined: Joined, hardware: Profile) -> float:
+    """A CPU's time for a launch: that in brief gaps and in brief ops whose work is not known."""
     busy = Intervals(op.kernel for op in joined.ops)
-    gaps = sorted((busy.starts[1:] - busy.ends[:-1]).tolist())
-    usual = gaps[: len(gaps) * 19 // 20]  # the longest are waits for something else
-    launches = sum(1 for op in joined.ops if op.work)
-    unknown = sum(
-        op.seconds for op in joined.ops if not op.work and not op.sends and op.seconds < 1e-4
-    )
-    launch = (sum(usual) + unknown) / launches
-    return dataclasses.replace(hardware, launch=launch, paging_bandwidth=0.0)
+    gaps = np.minimum(busy.starts[1:] - busy.ends[:-1], _BRIEF).sum()
+    unknown = sum(min(op.seconds, _BRIEF) for op in joined.ops if not op.work and not op.sends)
+    if joined.report is None:
+        launches = sum(len(op.work) for op in joined.ops)
+    else:
+        kernels = Timeline(joined.report, hardware, joined.report.software).kernels
+        launches = joined.steps * sum(row.runs for row, _ in kernels)
+    return float(gaps + unknown) / max(launches, 1)
+
+
+def _predicted(joined: Joined, profile: Profile, kernel_class: str) -> float:
+    """The seconds of one class in a step. On a CPU, a launch lies between the kernels."""
+    launch = 0.0 if joined.on_cpu else profile.launch
+    if joined.report is not None:
+        kernels = Timeline(joined.report, profile, joined.report.software).kernels
+        return sum(
+            times.compute + times.memory + launch * row.runs
+            for row, times in kernels
+            if row.kernel_class == kernel_class
+        )
+    rows = Counter(row for op in joined.ops for row in op.work if row.kernel_class == kernel_class)
+    methods, seconds = Machine(profile, joined.software, 1).runtime.methods, 0.0
+    for row, count in rows.items():
+        times = kernel_times(row, profile, methods)
+        seconds += (times.compute + times.memory + launch) * row.runs * count
+    return seconds / joined.steps
 
 
 def _faster(profile: P, name: str, by: float) -> P:

@@ -14,6 +14,7 @@ from op_cost_tracer._graph.methods import Method
 from op_cost_tracer._graph.op import TensorInfo
 from op_cost_tracer._graph.work import Work
 from op_cost_tracer._measured.messages import parse
+from op_cost_tracer._timing.timeline import MMAP_THRESHOLD
 
 _DTYPES = {
     1: "bool",
@@ -40,6 +41,7 @@ _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # the position of what th
 _REARRANGING = {"parameter", "bitcast", "reshape", "transpose", "copy", "tuple"}
 _FREE = {*_REARRANGING, *_PARTIAL_READS, *_UPDATES, "constant", "broadcast", "get-tuple-element"}
 _NO_RULE = ("-start", "-done", "custom-call", "sort", "fft", "cholesky", "triangular-solve")
+_HOLDERS = ("fusion", "call", "while")
 _NUMBERED = "op_cost_tag_"
 _FARTHEST = 4  # an instruction that the compiler added takes the name of one this near
 
@@ -54,7 +56,14 @@ class Described(NamedTuple):
 
 class CompiledProgram:
     def __init__(self, data: bytes) -> None:
-        self._computations = {c.id: c for c in parse("Hlo", data).module.computations}
+        hlo = parse("Hlo", data)
+        # On a CPU, each run gets its large results and a large heap anew from the system.
+        self.fresh_bytes = sum(
+            block.size
+            for block in hlo.buffers.allocations
+            if block.size >= MMAP_THRESHOLD and not (block.is_argument or block.is_constant)
+        )
+        self._computations = {c.id: c for c in hlo.module.computations}
         # What the name of an op of the user's own holds. `measure` gives each a numbered scope.
         self._mark = _NUMBERED if _NUMBERED.encode() in data else "/"
         self._named: dict[str, tuple[int, Instruction]] = {}
@@ -82,9 +91,9 @@ class CompiledProgram:
         return [self._by_id[key] for key in keys if key in self._by_id]
 
     def _body(self, home: int, instruction: Instruction, depth: int = 0) -> list[tuple[int, Any]]:
-        """What runs in a fusion, or else the instruction itself."""
+        """What runs in a fusion, a call or a loop, or else the instruction itself."""
         inner = instruction.called[0] if instruction.called else -1
-        if instruction.opcode != "fusion" or inner not in self._computations or depth > 2:
+        if instruction.opcode not in _HOLDERS or inner not in self._computations or depth > 2:
             return [(home, instruction)]
         parts = self._computations[inner].instructions
         return [found for part in parts for found in self._body(inner, part, depth + 1)]
@@ -110,8 +119,11 @@ class CompiledProgram:
         return own
 
     def _work(self, home: int, instruction: Instruction) -> KernelRow | None:
+        if instruction.opcode in ("call", "while"):  # the trips are not known
+            return None
         body = self._body(home, instruction)
-        products = [w for at, part in body if (w := _product(part, self._operands(at, part)))]
+        found = (_product(part, self._operands(at, part)) for at, part in body)
+        products = [work for work in found if work is not None]
         if not products and instruction.opcode.endswith(_NO_RULE):
             return None
         other = sum(
@@ -121,12 +133,12 @@ class CompiledProgram:
         )
         largest = max(products, key=lambda work: work.matmul_flops, default=None)
         return kernel_row(
-            instruction.name,
-            largest.dtype if largest else _array(instruction).dtype,
-            sum(work.matmul_flops for work in products),
-            other,
-            self._bytes(home, instruction, body),
-            (largest and largest.dims) or (),
+            name=instruction.name,
+            dtype=largest.dtype if largest else _array(instruction).dtype,
+            matmul_flops=sum(work.matmul_flops for work in products),
+            other_flops=other,
+            moved=self._bytes(home, instruction, body),
+            dims=(largest and largest.dims) or (),
         )._replace(method=self._method(body))
 
     def _bytes(self, home: int, instruction: Instruction, body: list[tuple[int, Any]]) -> int:

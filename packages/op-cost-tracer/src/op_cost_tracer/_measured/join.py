@@ -27,15 +27,18 @@ _SAME_OP = {
 def give_every_op_a_layer(graph: Graph) -> None:
     """A loss, a residual sum or the norm of the gradients lies outside all of a model's layers.
 
-    Such an op joins the layer that made its largest input, or else the one that ran before it.
+    Such an op joins the layer that made its largest input. One that makes something anew, such as
+    a mask, joins the layer that ran before it. A matmul of the step's own inputs joins none.
     """
-    ops = [node for node in every_node(graph) if isinstance(node, Op)]
+    ops = [node for node in every_node(graph) if isinstance(node, Op) and node.layer != "optimizer"]
     previous = next((op.layer for op in ops if op.layer), "")
     makers: dict[Value, str] = {}
     for op in ops:
-        if not op.layer:
-            made = [value for value in op.inputs if value in makers]
-            op.layer = makers[max(made, key=lambda value: value.bytes)] if made else previous
+        made = [value for value in op.inputs if value in makers]
+        if not op.layer and made:
+            op.layer = makers[max(made, key=lambda value: value.bytes)]
+        elif not op.layer and not op.work.matmul_flops:
+            op.layer = previous
         previous = op.layer
         makers.update(dict.fromkeys(op.outputs, op.layer))
 
@@ -49,6 +52,7 @@ def by_scope(
     paths = {tuple(named_scopes(layer).split("/")): layer for layer in longest_first}
     paths.pop(("",), None)
     deepest = max(map(len, paths), default=0)
+    only_layer = (TOP, "") if set(layers) == {TOP} else None
 
     @functools.cache
     def label(scope: str) -> Label | None:
@@ -56,13 +60,13 @@ def by_scope(
         if tags and ":" in scope and sum(tag in tags for tag in re.findall(r"\w+", scope)) > 1:
             return TOP, ""  # XLA merged the collectives of several layers into one
         if tags:
-            return next((tags[name] for name in names[::-1] if name in tags), None)
+            return next((tags[name] for name in names[::-1] if name in tags), only_layer)
         # The layer is the longest run of the scopes, and of those the innermost.
         for size in range(min(deepest, len(names)), 0, -1):
             for start in range(len(names) - size, -1, -1):
                 if layer := paths.get(names[start : start + size]):
                     return layer, ""
-        return (TOP, "") if scope and set(layers) == {TOP} else None
+        return only_layer if scope else None
 
     return {call: found for call in calls if (found := label(call.scope))}
 
@@ -112,11 +116,15 @@ def by_modules(
     for call in calls:
         origin = call.origin and ordered.get(call.origin.outer or call.origin)
         if call.scope in tags:
-            if call not in ordered or not f"{ordered[call][0]}/".startswith(f"{call.scope}/"):
+            if call not in ordered or not _is_within(ordered[call][0], call.scope):
                 labels[call] = tags[call.scope]
         elif origin and call not in ordered:
             labels[call] = origin[0], ""
     return labels
+
+
+def _is_within(layer: str, module: str) -> bool:
+    return not module or f"{layer}/".startswith(f"{module}/")
 
 
 @functools.cache

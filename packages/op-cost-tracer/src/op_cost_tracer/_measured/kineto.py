@@ -96,24 +96,26 @@ def read_kineto(trace: JsonTrace) -> list[Recording]:
         # A trace can begin with kernels that were launched before it.
         earlier = given.correlation is not None and given.correlation < first_launch
         launched, call = host.launches.get(given.correlation, (-1.0 if earlier else start, None))
-        kind = COPY if event.cat in _COPIES else COMMUNICATION if collective(name) else COMPUTE
-        track = f"stream {str(event.tid).removeprefix('stream ')}"
+        kind = COMMUNICATION if collective(name) else COMPUTE
+        if event.cat in _COPIES:
+            kind = COPY
         device = int(number(event.pid)) if given.device is None else given.device
-        by_device[device].append(Kernel(start, end, name, kind, track, launched, call))
+        by_device[device].append(Kernel(start, end, name, kind, launched, call))
     if host.kernels:
         by_device[0] = host.kernels
 
     chips = {device.id: chip_named(device.name, device.memory) for device in trace.devices}
+    first_chip = next(iter(chips.values()), None)
     return [
         Recording(
-            kernels,
-            "torch",
-            host.on_cpu,
-            None if host.on_cpu else chips.get(device, next(iter(chips.values()), None)),
-            host.markers,
-            host.compilations,
-            [span for thread in host.working for span in host.spans[thread]],
-            trace.job.rank if trace.job else 0,
+            kernels=kernels,
+            framework="torch",
+            on_cpu=host.on_cpu,
+            chip=None if host.on_cpu else chips.get(device, first_chip),
+            markers=host.markers,
+            compilations=host.compilations,
+            host=[span for thread in host.working for span in host.spans[thread]],
+            rank=trace.job.rank if trace.job else 0,
         )
         for device, kernels in sorted(by_device.items())
     ]
@@ -198,8 +200,7 @@ class _Host:
 
     def _run(self, event: JsonEvent, kind: str, call: Call) -> None:
         start, end, name = self.span(event)
-        track = "communication" if kind == COMMUNICATION else "ops"
-        self.kernels.append(Kernel(start, end, name, kind, track, start, call))
+        self.kernels.append(Kernel(start, end, name, kind, start, call))
 
 
 def _operands(name: str, given: _Arguments) -> Operands | None:

@@ -38,15 +38,16 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "data": (6, "bytes"),
         "reference": (7, "uint64"),
     },
-    "Hlo": {"module": (1, "Module")},
+    "Hlo": {"module": (1, "Module"), "buffers": (3, "Buffers")},
+    "Buffers": {"allocations": (3, "Allocation*")},
+    "Allocation": {"size": (2, "int64"), "is_argument": (5, "bool"), "is_constant": (12, "bool")},
     "Module": {"computations": (3, "Computation*")},
-    "Computation": {"instructions": (2, "Instruction*"), "id": (5, "int64"), "root": (6, "int64")},
+    "Computation": {"instructions": (2, "Instruction*"), "id": (5, "int64")},
     "Instruction": {
         "name": (1, "string"),
         "opcode": (2, "string"),
         "shape": (3, "Shape"),
         "metadata": (7, "Metadata"),
-        "parameter": (9, "int64"),
         "convolution": (16, "ConvolutionAxes"),
         "target": (28, "string"),
         "dot": (30, "DotAxes"),
@@ -80,10 +81,8 @@ def _classes() -> dict[str, Any]:
         message = file.message_type.add(name=name)
         for key, (number, written) in fields.items():
             label = kinds.LABEL_REPEATED if written.endswith("*") else kinds.LABEL_OPTIONAL
-            field, kind = (
-                message.field.add(name=key, number=number, label=label),
-                written.strip("*"),
-            )
+            field = message.field.add(name=key, number=number, label=label)
+            kind = written.removesuffix("*")
             if kind in _MESSAGES:
                 field.type, field.type_name = kinds.TYPE_MESSAGE, f".op_cost.{kind}"
             else:

@@ -110,6 +110,7 @@ def _cuts(units: list[Hashable]) -> list[int]:
         if regular and strays <= allowed and tail < period + allowed:
             ends = [place + 1 for place in places[:-1]]
             first = places[0] + 1 - period
-            if count * period >= (len(units) - max(first, 0)) / 2 and count * period > allowed:
+            covered = count * period
+            if covered >= (len(units) - max(first, 0)) / 2 and covered > allowed:
                 return [first, *ends] if first >= 0 else ends
     return []

@@ -86,7 +86,9 @@ class Timeline:
         tracks: dict[str, list[Event]] = defaultdict(list)
         for kernel in step.kernels:
             if kernel.kind != LOOP:
-                kind = self._label(kernel, "phase") if kernel.kind == COMPUTE else TRANSFER
+                kind = (
+                    drawn_as(self._label(kernel, "phase")) if kernel.kind == COMPUTE else TRANSFER
+                )
                 name = kernel.call.op if kernel.call else kernel.name[:60]
                 start, seconds = max(0.0, kernel.start - step.start), kernel.end - kernel.start
                 tracks[kernel.kind].append(Event(start, seconds, kind, name))
@@ -113,6 +115,11 @@ class Timeline:
     def __repr__(self) -> str:
         busy, whole = format_seconds(self.busy_seconds), format_seconds(self.seconds)
         return f"<Timeline of {len(self._kernels):,} kernels: busy for {busy} of {whole}>"
+
+
+def drawn_as(phase: str) -> str:
+    """The page has a colour for each phase, and none for time that has no phase."""
+    return "other" if phase == UNMATCHED else phase
 
 
 @functools.lru_cache(maxsize=2**14)

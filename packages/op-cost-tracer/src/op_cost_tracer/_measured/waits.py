@@ -18,6 +18,8 @@ _LOADS_DATA = re.compile(
     r"|__next__|^\W*(data|input|load|loader)\W*$|: (batches|loader)$|infeed|input.?pipeline",
     re.I,
 )
+# An object's address, and the folders of a function's file, as in "/home/me/train(5): main".
+_PRIVATE = re.compile(r"^.*[/\\](?=[^/\\]*(\.py\b|\(\d+\): |:\d+ ))| at 0x[0-9a-f]+")
 
 
 class Parts(NamedTuple):
@@ -38,9 +40,8 @@ def parts_of(timeline: Timeline) -> Parts:
     busy = Intervals(timeline._kernels).shared_with(steps)
     working = timeline._running(COMPUTE, COMMUNICATION).shared_with(steps)
     exposed = max(0.0, working - timeline._running(COMPUTE).shared_with(steps))
-    copying = busy - Intervals(k for k in timeline._kernels if not is_transfer(k)).shared_with(
-        steps
-    )
+    not_copying = Intervals(kernel for kernel in timeline._kernels if not is_transfer(kernel))
+    copying = busy - not_copying.shared_with(steps)
     idle = max(0.0, steps.seconds - busy)
     return Parts(*(seconds / count for seconds in (busy - exposed, exposed, idle, copying)))
 
@@ -48,9 +49,11 @@ def parts_of(timeline: Timeline) -> Parts:
 def waits(timeline: Timeline, expected: Parts) -> Iterator[Finding]:
     """Each second in which no kernel runs has one cause."""
     parts = parts_of(timeline)
-    slow = _slow_rank(timeline)
-    waited = slow.seconds if slow and slow.where != _rank_name(timeline) else 0.0
-    yield from [slow] if slow else []
+    slow, waited = _slow_rank(timeline), 0.0
+    if slow is not None:
+        yield slow
+        if slow.where != _rank_name(timeline):
+            waited = slow.seconds
     yield Finding("exposed communication", "", parts.exposed - expected.exposed - waited)
     yield Finding("exposed copies", "", parts.copying - expected.copying)
     yield _recompilation(timeline)
@@ -98,15 +101,15 @@ def _culprit(spans: list[Span], gaps: Intervals, seconds: float) -> str:
             running = Intervals(own)
             if gaps.shared_with(running) > seconds / 2:
                 found.append((running.seconds, name))
-    name = min(found)[1] if found else ""
-    # Of a Python function's file, only the name.
-    return re.sub(r"^.*[/\\](?=[^/\\]*\.py\b)| at 0x[0-9a-f]+", "", name)
+    return _PRIVATE.sub("", min(found)[1]) if found else ""
 
 
 def _slow_rank(timeline: Timeline) -> Finding | None:
     """The others wait for a slow rank in their collectives, so it spends the least time in its own."""
+    if len(timeline._devices) < 2:
+        return None
     sending = {}
-    for device in timeline._devices if len(timeline._devices) > 1 else ():
+    for device in timeline._devices:
         kernels = (k for step in device._steady for k in step.kernels if k.kind == COMMUNICATION)
         if seconds := Intervals(kernels).seconds:
             sending[device] = seconds / len(device._steady)
@@ -119,9 +122,6 @@ def _slow_rank(timeline: Timeline) -> Finding | None:
 
 
 def _rank_name(timeline: Timeline) -> str:
-    if (
-        timeline._recording.framework == "torch"
-        and len({d._recording.rank for d in timeline._devices}) > 1
-    ):
+    if len({device._recording.rank for device in timeline._devices}) > 1:
         return f"rank {timeline._recording.rank}"
-    return f"device {timeline._devices.index(timeline)}" if timeline in timeline._devices else ""
+    return f"device {timeline._devices.index(timeline)}"

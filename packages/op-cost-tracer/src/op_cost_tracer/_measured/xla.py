@@ -30,6 +30,7 @@ from op_cost_tracer._measured.messages import parse
 _DEVICE = re.compile(r"/device:([GT]PU):(\d+)(?!.*SparseCore)")
 _COMPILING = ("backend_compile", "lower_sharding_computation", "trace_to_jaxpr")
 _CONTROL_FLOW = ("while", "conditional", "call")
+_PHASES = {"rematted_computation": "recompute", "transpose(": "backward", "jvp(": "forward"}
 _AT_ONCE = 50e-6  # the end of an op that does not run in the background is noted this soon
 # A GPU's plane may give no name, but it gives its generation, its cores and its memory.
 # The last figure here is whether that is over 120 GB.
@@ -161,13 +162,13 @@ class _Reader:
         One op's kernels follow each other, and differ. A program runs again when one of its ops
         does, unless that is in a loop.
         """
-        streams = [(name, line) for name, line in plane.lines if name.startswith("Stream")]
-        events = [(name.partition("(")[0], event) for name, line in streams for event in line]
+        streams = [line for name, line in plane.lines if name.startswith("Stream")]
+        events = [event for line in streams for event in line]
         runs, program, seen = 0, None, set[str]()
         last_op, call, its_kernels = "", None, set[str]()
-        for track, event in sorted(events, key=lambda pair: pair[1].start):
+        for event in sorted(events, key=lambda event: event.start):
             module, op = str(event.stats.get("hlo_module", "")), str(event.stats.get("hlo_op", ""))
-            kernel = self._kernel(event, op, track)
+            kernel = self._kernel(event, op)
             kernel.launched = launches.get(str(event.stats.get("correlation_id")), event.start)
             if event.name.lower().startswith(("memcpy", "memset")):
                 kernel.kind = COPY
@@ -188,7 +189,7 @@ class _Reader:
         modules = sorted(lines.get("XLA Modules", []), key=lambda event: event.start)
         starts = [module.start for module in modules]
         for event in lines.get("XLA Ops", []):
-            kernel = self._kernel(event, event.name, "ops")
+            kernel = self._kernel(event, event.name)
             if index := bisect.bisect(starts, event.start):
                 kernel.run = modules[index - 1].name.partition("(")[0], index
                 kernel.launched = starts[index - 1]
@@ -202,11 +203,14 @@ class _Reader:
             running: dict[str, Kernel] = {}
             for event in sorted(events, key=lambda event: event.start):
                 if "hlo_op" in event.stats:
-                    kernel = self._kernel(event, event.name, "ops")
+                    kernel = self._kernel(event, event.name)
                     run = int(number(event.stats.get("run_id")))
                     kernel.run = str(event.stats.get("hlo_module")), run
+                    if program := self._program(str(event.stats.get("program_id"))):
+                        kernel.fresh_bytes = program.fresh_bytes
                     devices[int(number(event.stats.get("device_ordinal")))].append(kernel)
-                    unfinished += [running[event.name]] if event.name in running else []
+                    if event.name in running:
+                        unfinished.append(running[event.name])
                     running[event.name] = kernel
                 elif event.name.startswith("end: "):
                     name = event.name.removeprefix("end: ")
@@ -228,27 +232,25 @@ class _Reader:
                 kernel.launched = began.setdefault(kernel.run, kernel.start)
         return devices
 
-    def _kernel(self, event: _Event, op: str, track: str) -> Kernel:
+    def _kernel(self, event: _Event, op: str) -> Kernel:
         key = str(event.stats.get("program_id")), str(event.stats.get("hlo_module")), op
         if key not in self._described:
             self._described[key] = self._describe(key[0], op, event.stats)
         kind, like = self._described[key]
         kind = COMMUNICATION if is_collective(event.name) else kind
         call = like and Call(like.op, like.scope, like.phase, like.work)
-        return Kernel(event.start, event.end, event.name, kind, track, event.start, call)
+        return Kernel(event.start, event.end, event.name, kind, event.start, call)
 
     def _describe(self, program_id: str, op: str, stats: dict[str, Any]) -> tuple[str, Call | None]:
         if not op:
             return COMPUTE, None
         program = self._program(program_id)
         opcode, op_name, work = (program and program.describe(op)) or _from_stats(op, stats)
-        if opcode in _CONTROL_FLOW:
+        # A CPU compiles a small loop as one call, whose ops have no events of their own.
+        if opcode in _CONTROL_FLOW and not (opcode == "call" and "device_ordinal" in stats):
             return LOOP, None
         scope, _, primitive = op_name.rpartition("/")
-        if "rematted_computation" in scope:
-            phase = "recompute"
-        else:
-            phase = "backward" if "transpose(" in scope else "forward" if "jvp(" in scope else ""
+        phase = next((phase for mark, phase in _PHASES.items() if mark in scope), "")
         name = primitive.partition("[")[0]
         if not name.isidentifier():
             name = opcode

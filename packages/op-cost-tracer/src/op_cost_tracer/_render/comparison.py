@@ -22,10 +22,15 @@ def page_blocks(result: ComparisonFigures) -> Blocks:
         (f"{side}: {name}", bars) for side, own in result.timelines.items() for name, bars in own
     ]
     hint = "The measured step is the one of median length. In a gap, the device is idle."
+    # The rows that the findings name come first. Another table of one row would say nothing.
+    keys = [
+        result.key,
+        *(key for key, rows in result.rows.items() if key != result.key and len(rows) > 1),
+    ]
     return [
         _summary(result),
         tracks_block(tracks, hint),
-        *(_table(result, by, _ON_A_PAGE) for by in ("layer", "op", "phase")),
+        *(_table(result, by, _ON_A_PAGE) for by in keys),
         blocks.notes(result.notes),
     ]
 

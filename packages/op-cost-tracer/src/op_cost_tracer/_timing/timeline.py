@@ -19,6 +19,7 @@ from op_cost_tracer._timing.pipeline import Clock, simulate, simulated_count
 from op_cost_tracer._timing.schedule import COMPUTE, HOST, SCHEDULED_TRIPS, Schedule
 
 MMAP_THRESHOLD = 32 * 2**20  # the C library keeps smaller blocks for reuse
+_CPU_HEAP = 4 / 3  # XLA's heap on a CPU, with its gaps and copies, over the live temporaries
 # Loops nested deeper than this are one event, or their first trips would multiply without end.
 _MAX_DEPTH = 4
 TRANSFER, LATER_TRIPS = "transfer", "later trips of a loop"
@@ -47,7 +48,8 @@ class Timeline:
     def __init__(self, costs: StepCosts, hardware: Profile, software: Software) -> None:
         self.machine, self._step = Machine(hardware, software, costs.devices), costs._step
         # Each step gets its large outputs, and a large scratch heap, anew from the system.
-        heap = sum(buffer.bytes for buffer in costs.at_peak if buffer.kind == "temporary")
+        live = sum(buffer.bytes for buffer in costs.at_peak if buffer.kind == "temporary")
+        heap = round(_CPU_HEAP * live)
         outputs = (buffer.bytes for buffer in costs.at_peak if buffer.kind == "output")
         fresh = sum(size for size in (heap, *outputs) if size >= MMAP_THRESHOLD)
         self.fresh_bytes = fresh if self._step.stages == 1 else 0

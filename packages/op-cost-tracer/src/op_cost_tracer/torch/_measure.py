@@ -14,8 +14,10 @@ from torch import profiler
 from torch.nn.modules import module as module_hooks
 
 from op_cost_tracer._graph.nodes import TOP
+from op_cost_tracer._graph.program import Program
 from op_cost_tracer._graph.registry import RuleSet
 from op_cost_tracer._measured.events import LAYER_MARK
+from op_cost_tracer._measured.join import give_every_op_a_layer
 from op_cost_tracer._measured.read import read_trace
 from op_cost_tracer._public.comparison import MEASURED_STEPS, WARM_UP_STEPS, Comparison, compared
 from op_cost_tracer._public.hardware import HardwareLike, resolve
@@ -56,7 +58,8 @@ def measure(
                 torch.cuda.synchronize()
 
         run()  # after which an optimiser has its state, as in the steps that are measured
-        traced = TracedCall(rules := RuleSet(strict=False), ())
+        rules = RuleSet(strict=False)
+        traced = _WhollyNamedCall(rules, ())
         report, paths = traced.report(module_or_fn, args, kwargs), traced.state.paths
         rules.warn()
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), _named(paths):
@@ -74,6 +77,13 @@ def measure(
         return compared(report.name, timeline, report, given, replayed, tags)
 
     return measured
+
+
+class _WhollyNamedCall(TracedCall):
+    def _finish(self, fn: Any) -> Program:
+        program = super()._finish(fn)
+        give_every_op_a_layer(program.graph)
+        return program
 
 
 @contextlib.contextmanager

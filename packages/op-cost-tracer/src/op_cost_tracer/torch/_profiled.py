@@ -76,7 +76,9 @@ def _argument(shape: list[Any], dtype: str, strides: list[Any] | None, text: str
         return 2.0
     if (known := dtype.removeprefix("c10::")) in _DTYPES:
         return _tensor(shape, _DTYPES[known], strides)
-    return json.loads(text.lower() + "0" * text.endswith(".")) if text else None
+    if not text:
+        return None
+    return json.loads(text.lower() + "0" if text.endswith(".") else text.lower())  # "1." or "True"
 
 
 def _convolution(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,8 +22,7 @@ def run(arguments: SimpleNamespace) -> int:
         hardware = _fitted(arguments)
     else:
         hardware = _adjusted(arguments) if adjusting else Hardware.calibrate(progress=True)
-    names = (f"{hardware.name}{f'-{n}' * (n > 1)}.toml" for n in itertools.count(1))
-    path = arguments.file or next(name for name in names if not Path(name).exists())
+    path = arguments.file or _unused_file(hardware.name)
     write(path, to_toml(hardware))
     if path != "-" and not path.startswith("/dev/"):
         write(
@@ -32,6 +30,14 @@ def run(arguments: SimpleNamespace) -> int:
             profiles_table([hardware]) + f"\nWrote {path}. Use it with --hardware {path}.\n",
         )
     return 0
+
+
+def _unused_file(name: str) -> str:
+    path, number = f"{name}.toml", 1
+    while Path(path).exists():
+        number += 1
+        path = f"{name}-{number}.toml"
+    return path
 
 
 def _fitted(arguments: SimpleNamespace) -> Hardware:
