@@ -256,15 +256,11 @@ def test_each_class_of_kernel_gets_its_own_rate(tmp_path, op_cost):
 
 @pytest.mark.parametrize("rows", [256, 4096])
 def test_the_fit_tells_paging_from_the_rates(tmp_path, rows):
-    """The times are planted: 10 GB/s, and in a large step 50 ms for the heap's first touch."""
-
-    def step(x):
-        for _ in range(6):
-            x = jnp.log1p(x.max(0, keepdims=True) - x)
-        return x.max(0)
-
-    jitted, x = jax.jit(step), ones(rows, 4096)
-    report, timeline = trace(jitted)(x), read_trace(profiled(tmp_path, lambda _: jitted(x), 3))
+    """The times are planted: 10 GB/s, and 50 ms for the first touch of a result of 64 MiB."""
+    step = jax.jit(lambda arrays: [jnp.tanh(array) for array in arrays])
+    arrays = [ones(rows, 4096), *(ones(1000 + n, 4096) for n in range(5))]
+    report = trace(step)(arrays)
+    timeline = read_trace(profiled(tmp_path, lambda _: step(arrays), 3))
     for run in timeline._steady:
         for kernel in run.kernels:
             kernel.seconds = kernel.call.work.bytes_moved / 1e10
@@ -272,7 +268,7 @@ def test_the_fit_tells_paging_from_the_rates(tmp_path, rows):
             max(run.kernels, key=lambda kernel: kernel.seconds).seconds += 0.05
     start = dataclasses.replace(SLOW, vector={"float32": 1e12}, paging_bandwidth=5e8)
     fitted = compare(timeline, report, start).calibrated()
-    assert (fitted.paging_bandwidth == 5e8) == (rows == 256)  # a small step says nothing of it
+    assert fitted.paging_bandwidth == pytest.approx(2**26 / 0.05 if rows == 4096 else 5e8, rel=0.01)
     planted = sum(kernel.seconds for kernel in timeline._steady[0].kernels)
     predicted = report.predict(dataclasses.replace(fitted, launch=0.0)).seconds
     assert predicted == pytest.approx(planted, rel=0.01)
