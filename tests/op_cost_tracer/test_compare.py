@@ -31,7 +31,7 @@ def ones(*shape):
 
 
 def profiled(folder, step, count=4):
-    step(0)
+    jax.block_until_ready(step(0))
     with jax.profiler.trace(folder):
         for number in range(count):
             jax.block_until_ready(step(number))
@@ -243,7 +243,7 @@ def test_each_class_of_kernel_gets_its_own_rate(tmp_path, op_cost):
     def step(x, y):
         return x @ x, jnp.tanh(y)
 
-    jitted, args = jax.jit(step), (ones(512, 512), ones(2048, 2048))
+    jitted, args = jax.jit(step), (ones(1536, 1536), ones(2048, 2048))
     folder = profiled(tmp_path / "trace", lambda _: jitted(*args))
     SLOW.save(slow := tmp_path / "slow.toml")
     status, *_ = op_cost("calibrate", "--trace", folder, "--hardware", slow, "-o", tmp_path / "h")
@@ -257,8 +257,8 @@ def test_each_class_of_kernel_gets_its_own_rate(tmp_path, op_cost):
 @pytest.mark.parametrize("rows", [256, 4096])
 def test_the_fit_tells_paging_from_the_rates(tmp_path, rows):
     """The times are planted: 10 GB/s, and 50 ms for the first touch of a result of 64 MiB."""
-    step = jax.jit(lambda arrays: [jnp.tanh(array) for array in arrays])
-    arrays = [ones(rows, 4096), *(ones(1000 + n, 4096) for n in range(5))]
+    step = jax.jit(lambda arrays: [jnp.tanh(arrays[0]), *map(jnp.max, arrays[1:])])
+    arrays = [ones(rows, 4096), *(ones(4000 + n, 4096) for n in range(4))]
     report = trace(step)(arrays)
     timeline = read_trace(profiled(tmp_path, lambda _: step(arrays), 3))
     for run in timeline._steady:

@@ -148,6 +148,17 @@ def test_no_metadata_is_shown(tmp_path, op_cost):
     assert SECRET not in str(outputs)
 
 
+def test_the_rest_of_an_earlier_step_is_no_step(tmp_path):
+    ops = [(run, op) for run in range(4) for op in range(3)][2:]
+    events = [
+        event("", f"op.{op}", 100 * run + 30 * op, 30, hlo_op="op", hlo_module="step", run_id=run)
+        for run, op in ops
+    ]
+    host = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "/host:CPU"}}
+    steps = read_trace(written(tmp_path / "t.json", [host, *events])).steps
+    assert [step.busy_seconds for step in steps] == pytest.approx([90e-6] * 3)
+
+
 def test_the_page_of_a_trace_with_only_kernels(tmp_path):
     name = "</script><img src=x>"
     result = compare(written(tmp_path / "t.json", [event("kernel", name, 0, 5)]))

@@ -47,9 +47,16 @@ def steady(steps: list[StepRun], recording: Recording) -> list[StepRun]:
     kept = clean or steps[1:] or steps
     if len(kept) > 1 and kept[0] is steps[0]:
         first, *others = (step.end - step.start for step in kept)
-        if first > _WARM_UP * statistics.median(others):
+        if first > _WARM_UP * statistics.median(others) or _began_earlier(kept):
             return kept[1:]
     return kept
+
+
+def _began_earlier(steps: list[StepRun]) -> bool:
+    """JAX runs ahead of Python, so a trace can begin with the rest of an earlier step."""
+    first, *others = (len(step.kernels) for step in steps)
+    is_xla = steps[0].kernels[0].run is not None
+    return is_xla and len(others) > 1 and first < min(others) == max(others)
 
 
 def _step(kernels: list[Kernel]) -> StepRun:
