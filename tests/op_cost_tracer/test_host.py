@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from op_cost_tracer import Efficiency, Hardware, Report, Software, trace, trace_model
-from op_cost_tracer._timing.timeline import Timeline
+from op_cost_tracer._timing.timeline import PredictedTimeline
 
 pytestmark = pytest.mark.one_version
 
@@ -63,7 +63,7 @@ def test_a_step_takes_at_least_each_resources_time_and_at_most_both(kernels, dis
 
 def test_the_timeline_has_a_track_for_the_host():
     report = kernels_of([1, 1, 30], dispatch=10)
-    events = Timeline(report, CHIP, report.software).tracks(100).events
+    events = PredictedTimeline(report, CHIP, report.software).tracks(100).events
     assert [event.start for event in events["host"]] == pytest.approx([0, 10e-6, 20e-6])
     assert [event.start for event in events["compute"]] == pytest.approx([9e-6, 19e-6, 20e-6])
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from op_cost_tracer._analysis.rows import Collective, KernelRow
 from op_cost_tracer._formats.comparison_file import ComparedRow, ComparisonFigures, Finding
 from op_cost_tracer._hardware.profile import Profile
-from op_cost_tracer._measured.events import Call
+from op_cost_tracer._measured.events import OpRun
 from op_cost_tracer._measured.join import Label, by_modules, by_order, by_scope
 from op_cost_tracer._measured.ops import LAYOUT_COPY, MeasuredOp, Replay, measured_ops
 from op_cost_tracer._measured.timeline import UNMATCHED, Timeline, drawn_as
@@ -54,23 +54,23 @@ class Joined:
         self.on_cpu, self.framework = timeline._recording.on_cpu, timeline._recording.framework
         is_torch = self.framework == "torch"
         self.software = Software.named("torch-eager" if is_torch else "xla")
-        self._labels: dict[Call, Label] = {}
+        self._labels: dict[OpRun, Label] = {}
         if report is not None:
             join = self._join_torch if is_torch else self._join_jax
             self._labels = join(report, tags or {})
         self._row_seconds = functools.cache(self._time)
 
-    def _join_jax(self, report: TimedStep, tags: Mapping[str, Label]) -> dict[Call, Label]:
+    def _join_jax(self, report: TimedStep, tags: Mapping[str, Label]) -> dict[OpRun, Label]:
         calls = [op.kernel.call for op in self.ops if op.kernel.call]
         return by_scope(calls, {row.layer for row in report._ops}, tags)
 
-    def _join_torch(self, report: TimedStep, tags: Mapping[str, Label]) -> dict[Call, Label]:
-        steps: dict[int, dict[Call, None]] = defaultdict(dict)
+    def _join_torch(self, report: TimedStep, tags: Mapping[str, Label]) -> dict[OpRun, Label]:
+        steps: dict[int, dict[OpRun, None]] = defaultdict(dict)
         for op in self.ops:
             if op.kernel.call and not op.sends:
                 steps[op.step][op.kernel.call.outer or op.kernel.call] = None
         kernels = report._step.routine.kernels if report._step.stages == 1 else ()
-        labels: dict[Call, Label] = {}
+        labels: dict[OpRun, Label] = {}
         for calls in steps.values():
             labels |= by_modules(calls, by_order(list(calls), kernels), tags or _OPTIMIZER)
         return labels

@@ -53,24 +53,24 @@ class Operands(NamedTuple):
     scalars: str
 
 
-class Call(Struct, eq=False):
+class OpRun(Struct, eq=False):
     """One run of a framework's op, which may launch several kernels."""
 
     op: str
     scope: str = ""  # the modules or named scopes around it
     phase: str = "forward"
     work: KernelRow | Operands | None = None
-    outer: Call | None = None  # in torch, the op around it that a trace of ours would list
-    origin: Call | None = None  # in torch's backward pass, the forward op that it differentiates
+    outer: OpRun | None = None  # in torch, the op around it that a trace of ours would list
+    origin: OpRun | None = None  # in torch's backward pass, the forward op that it differentiates
 
 
-class Kernel(Struct, gc=False):
+class KernelRun(Struct, gc=False):
     start: float
     end: float
     name: str
     kind: str
     launched: float  # when the host asked for it
-    call: Call | None = None
+    call: OpRun | None = None
     run: tuple[str, int] | None = None  # in XLA: the program's name, and a number for this run
     seconds: float = 0.0  # its duration, or on a CPU its share of that
     fresh_bytes: int = 0  # on a CPU, the memory that its run of a program gets from the system
@@ -87,7 +87,7 @@ class Span(NamedTuple):
 class Recording(Struct):
     """One device's part of a trace. Times are in seconds."""
 
-    kernels: list[Kernel]
+    kernels: list[KernelRun]
     framework: str  # "jax" or "torch"
     on_cpu: bool
     chip: str | None  # a built-in profile's name
@@ -105,7 +105,7 @@ def is_collective(name: str) -> bool:
     return _COLLECTIVE.search(name) is not None
 
 
-def is_transfer(kernel: Kernel) -> bool:
+def is_transfer(kernel: KernelRun) -> bool:
     """Whether it waits for a copy from or to another memory, such as the host's."""
     return kernel.kind == COPY and _TRANSFER.search(kernel.name) is not None
 

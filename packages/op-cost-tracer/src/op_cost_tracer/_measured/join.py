@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from op_cost_tracer._analysis.rows import KernelRow
 from op_cost_tracer._graph.nodes import TOP, Graph, Op, Value, every_node
-from op_cost_tracer._measured.events import Call
+from op_cost_tracer._measured.events import OpRun
 from op_cost_tracer._measured.timeline import named_scopes
 
 Label = tuple[str, str]  # a layer, and a phase or ""
@@ -44,8 +44,8 @@ def give_every_op_a_layer(graph: Graph) -> None:
 
 
 def by_scope(
-    calls: Collection[Call], layers: Collection[str], tags: Mapping[str, Label]
-) -> dict[Call, Label]:
+    calls: Collection[OpRun], layers: Collection[str], tags: Mapping[str, Label]
+) -> dict[OpRun, Label]:
     """In JAX, an op's name holds its scopes: the program's own, or those that `measure` added."""
     # A layer's name may hold what looks like a scope of JAX's own, such as "body".
     longest_first = sorted(layers, key=len, reverse=True)
@@ -71,7 +71,7 @@ def by_scope(
     return {call: found for call in calls if (found := label(call.scope))}
 
 
-def by_order(calls: Sequence[Call], kernels: Sequence[KernelRow]) -> dict[Call, Label]:
+def by_order(calls: Sequence[OpRun], kernels: Sequence[KernelRow]) -> dict[OpRun, Label]:
     """In torch, one step's ops run in the report's order.
 
     If an op occurs equally often in both, its occurrences are paired in turn. The stretches between
@@ -106,8 +106,8 @@ def by_order(calls: Sequence[Call], kernels: Sequence[KernelRow]) -> dict[Call, 
 
 
 def by_modules(
-    calls: Collection[Call], ordered: Mapping[Call, Label], tags: Mapping[str, Label]
-) -> dict[Call, Label]:
+    calls: Collection[OpRun], ordered: Mapping[OpRun, Label], tags: Mapping[str, Label]
+) -> dict[OpRun, Label]:
     """Complete a match by order with what torch itself says of each op.
 
     That is its module, if `tags` knows it, or else the forward op that it differentiates.

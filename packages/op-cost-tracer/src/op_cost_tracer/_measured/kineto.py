@@ -17,9 +17,9 @@ from op_cost_tracer._measured.events import (
     COPY,
     LAYER_MARK,
     SHORTEST_SPAN,
-    Call,
-    Kernel,
+    KernelRun,
     Operands,
+    OpRun,
     Recording,
     Span,
     chip_named,
@@ -70,9 +70,9 @@ class _Place(NamedTuple):
     end: float
     scope: str = ""
     phase: str = "forward"
-    call: Call | None = None
-    outer: Call | None = None
-    origin: Call | None = None
+    call: OpRun | None = None
+    outer: OpRun | None = None
+    origin: OpRun | None = None
 
 
 def read_kineto(trace: JsonTrace) -> list[Recording]:
@@ -88,7 +88,7 @@ def read_kineto(trace: JsonTrace) -> list[Recording]:
     host = _Host(min((event.ts for event in events), default=0.0), on_cpu=not on_device)
     host.walk(events)
 
-    by_device: dict[int, list[Kernel]] = defaultdict(list)
+    by_device: dict[int, list[KernelRun]] = defaultdict(list)
     collective = functools.cache(is_collective)
     first_launch = min(filter(None, host.launches), default=0)
     for event in on_device:
@@ -100,7 +100,7 @@ def read_kineto(trace: JsonTrace) -> list[Recording]:
         if event.cat in _COPIES:
             kind = COPY
         device = int(number(event.pid)) if given.device is None else given.device
-        by_device[device].append(Kernel(start, end, name, kind, launched, call))
+        by_device[device].append(KernelRun(start, end, name, kind, launched, call))
     if host.kernels:
         by_device[0] = host.kernels
 
@@ -126,13 +126,13 @@ class _Host:
 
     def __init__(self, origin: float, *, on_cpu: bool) -> None:
         self.origin, self.on_cpu = origin, on_cpu
-        self.launches: dict[int | None, tuple[float, Call | None]] = {}  # by correlation
-        self.kernels: list[Kernel] = []  # on a CPU, the ops themselves
+        self.launches: dict[int | None, tuple[float, OpRun | None]] = {}  # by correlation
+        self.kernels: list[KernelRun] = []  # on a CPU, the ops themselves
         self.markers: list[Span] = []
         self.compilations: list[Span] = []
         self.spans: dict[Any, list[Span]] = defaultdict(list)
         self.working: set[Any] = set()  # the threads that compute or launch
-        self._forward: dict[int | None, Call] = {}  # by autograd's sequence number
+        self._forward: dict[int | None, OpRun] = {}  # by autograd's sequence number
         self._is_wrapper = functools.cache(_WRAPPER.match)
         self._is_compiling = functools.cache(_COMPILING.match)
 
@@ -180,7 +180,7 @@ class _Host:
         elif self._is_compiling(name):
             self.compilations.append(self.span(event))
         elif self.on_cpu and name.startswith("gloo:"):
-            self._run(event, COMMUNICATION, Call(name, phase="other"))
+            self._run(event, COMMUNICATION, OpRun(name, phase="other"))
         elif event.cat not in _OPS or name.startswith("enumerate(DataLoader)"):
             self._note(event)
         else:
@@ -188,7 +188,7 @@ class _Host:
             if name.startswith(_BACKWARD):
                 origin = self._forward.get(given.sequence)
                 scope, phase = origin.scope if origin else "", "backward"
-            call = Call(name, scope, phase, _operands(name, given), outer, origin)
+            call = OpRun(name, scope, phase, _operands(name, given), outer, origin)
             if phase == "forward" and given.sequence is not None:
                 self._forward[given.sequence] = call
             if outer is None and not self._is_wrapper(name):
@@ -198,9 +198,9 @@ class _Host:
                     self._run(event, COMPUTE, call)
         return _Place(event.ts + event.dur, scope, phase, call, outer, origin)
 
-    def _run(self, event: JsonEvent, kind: str, call: Call) -> None:
+    def _run(self, event: JsonEvent, kind: str, call: OpRun) -> None:
         start, end, name = self.span(event)
-        self.kernels.append(Kernel(start, end, name, kind, start, call))
+        self.kernels.append(KernelRun(start, end, name, kind, start, call))
 
 
 def _operands(name: str, given: _Arguments) -> Operands | None:

@@ -8,7 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from op_cost_tracer._analysis.rows import KernelRow
-from op_cost_tracer._measured.events import COMMUNICATION, LOOP, Call, Kernel, Operands, is_transfer
+from op_cost_tracer._measured.events import (
+    COMMUNICATION,
+    LOOP,
+    KernelRun,
+    Operands,
+    OpRun,
+    is_transfer,
+)
 from op_cost_tracer._measured.timeline import Timeline
 
 Replay = Callable[[Operands], Sequence[KernelRow] | None]  # costs an op of torch's
@@ -19,7 +26,7 @@ _COPIES = re.compile(r"aten::(copy_|clone|contiguous|_to_copy)$")
 
 @dataclass(slots=True)
 class MeasuredOp:
-    kernel: Kernel  # its first
+    kernel: KernelRun  # its first
     step: int
     work: Sequence[KernelRow]  # empty if that is not known
     seconds: float = 0.0
@@ -43,7 +50,7 @@ def measured_ops(timeline: Timeline, replay: Replay | None) -> list[MeasuredOp]:
     rearranges = functools.cache(_REARRANGES.search)
     cached = functools.cache(replay) if replay else lambda _: None
 
-    def work_of(call: Call | None) -> Sequence[KernelRow]:
+    def work_of(call: OpRun | None) -> Sequence[KernelRow]:
         work = call and call.work
         if isinstance(work, Operands):
             return cached(work) or ()

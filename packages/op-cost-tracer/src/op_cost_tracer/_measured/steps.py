@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from op_cost_tracer._measured.events import COPY, Kernel, Recording
+from op_cost_tracer._measured.events import COPY, KernelRun, Recording
 from op_cost_tracer._measured.intervals import Intervals
 
 _STRAYS = 2  # the kernels or programs that may break a repetition, such as the logging of a loss
@@ -21,7 +21,7 @@ class StepRun(NamedTuple):
 
     start: float
     end: float
-    kernels: list[Kernel]
+    kernels: list[KernelRun]
 
 
 def find_steps(recording: Recording) -> list[StepRun]:
@@ -59,11 +59,11 @@ def _began_earlier(steps: list[StepRun]) -> bool:
     return is_xla and len(others) > 1 and first < min(others) == max(others)
 
 
-def _step(kernels: list[Kernel]) -> StepRun:
+def _step(kernels: list[KernelRun]) -> StepRun:
     return StepRun(min(k.start for k in kernels), max(k.end for k in kernels), kernels)
 
 
-def _marked(recording: Recording, kernels: list[Kernel]) -> list[StepRun]:
+def _marked(recording: Recording, kernels: list[KernelRun]) -> list[StepRun]:
     launches, steps = [kernel.launched for kernel in kernels], []
     for start, end, _ in sorted(recording.markers):
         inside = kernels[bisect.bisect_left(launches, start) : bisect.bisect_left(launches, end)]
@@ -74,9 +74,9 @@ def _marked(recording: Recording, kernels: list[Kernel]) -> list[StepRun]:
     return steps
 
 
-def _repeats(kernels: list[Kernel]) -> list[list[Kernel]]:
+def _repeats(kernels: list[KernelRun]) -> list[list[KernelRun]]:
     """Cut the kernels where they begin to repeat. In XLA, the units are whole programs."""
-    grouped: dict[Hashable, list[Kernel]] = defaultdict(list)
+    grouped: dict[Hashable, list[KernelRun]] = defaultdict(list)
     for index, kernel in enumerate(kernels):
         if kernel.kind != COPY and (kernel.run or not kernels[-1].run):
             grouped[kernel.run or index].append(kernel)
@@ -89,7 +89,7 @@ def _repeats(kernels: list[Kernel]) -> list[list[Kernel]]:
     return [kernels[start:end] for start, end in itertools.pairwise(edges) if end > start]
 
 
-def _signature(kernel: Kernel) -> Hashable:
+def _signature(kernel: KernelRun) -> Hashable:
     if kernel.run:
         return kernel.run[0]
     if kernel.call is None:

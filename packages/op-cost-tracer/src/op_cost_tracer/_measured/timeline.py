@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from op_cost_tracer._measured.events import COMMUNICATION, COMPUTE, LOOP, Kernel, Recording
+from op_cost_tracer._measured.events import COMMUNICATION, COMPUTE, LOOP, KernelRun, Recording
 from op_cost_tracer._measured.intervals import Intervals
 from op_cost_tracer._measured.steps import StepRun, find_steps, steady
 from op_cost_tracer._timing.timeline import TRANSFER, Event, Tracks
@@ -33,7 +33,7 @@ class Timeline:
         hardware: the name of the built-in profile for its chip, or None.
     """
 
-    def __init__(self, recording: Recording, kernels: list[Kernel] | None = None) -> None:
+    def __init__(self, recording: Recording, kernels: list[KernelRun] | None = None) -> None:
         if kernels is None:
             kernels = recording.kernels
             _set_seconds(recording)
@@ -71,7 +71,7 @@ class Timeline:
                 sums[self._label(kernel, key)] += kernel.seconds
         return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
-    def _label(self, kernel: Kernel, key: str) -> str:
+    def _label(self, kernel: KernelRun, key: str) -> str:
         call = kernel.call
         if key == "kernel" or call is None:
             return kernel.name if key == "kernel" else UNMATCHED

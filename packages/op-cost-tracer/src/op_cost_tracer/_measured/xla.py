@@ -16,9 +16,9 @@ from op_cost_tracer._measured.events import (
     COPY,
     LOOP,
     SHORTEST_SPAN,
-    Call,
-    Kernel,
+    KernelRun,
     NotATrace,
+    OpRun,
     Recording,
     Span,
     chip_named,
@@ -126,7 +126,7 @@ class _Reader:
         self._program: Callable[[str], CompiledProgram | None] = functools.cache(
             lambda key: CompiledProgram(programs[key]) if key in programs else None
         )
-        self._described: dict[tuple[str, str, str], tuple[str, Call | None]] = {}
+        self._described: dict[tuple[str, str, str], tuple[str, OpRun | None]] = {}
 
     def recordings(self) -> list[Recording]:
         markers, compilations, host, launches = [], [], [], {}
@@ -156,7 +156,7 @@ class _Reader:
             if kernels
         ]
 
-    def _gpu(self, plane: _Plane, launches: dict[str, float]) -> Iterator[Kernel]:
+    def _gpu(self, plane: _Plane, launches: dict[str, float]) -> Iterator[KernelRun]:
         """The trace says neither where a run of a program begins, nor where a run of an op does.
 
         One op's kernels follow each other, and differ. A program runs again when one of its ops
@@ -184,7 +184,7 @@ class _Reader:
                 kernel.call, kernel.run = call, (module, runs)
             yield kernel
 
-    def _tpu(self, plane: _Plane) -> Iterator[Kernel]:
+    def _tpu(self, plane: _Plane) -> Iterator[KernelRun]:
         lines = dict(plane.lines)
         modules = sorted(lines.get("XLA Modules", []), key=lambda event: event.start)
         starts = [module.start for module in modules]
@@ -195,12 +195,12 @@ class _Reader:
                 kernel.launched = starts[index - 1]
             yield kernel
 
-    def _cpu(self) -> dict[int, list[Kernel]]:
+    def _cpu(self) -> dict[int, list[KernelRun]]:
         """An op that goes on in the background has a second event, at its end."""
-        devices: dict[int, list[Kernel]] = defaultdict(list)
+        devices: dict[int, list[KernelRun]] = defaultdict(list)
         unfinished, late_ends = [], []
         for events in self._threads:
-            running: dict[str, Kernel] = {}
+            running: dict[str, KernelRun] = {}
             for event in sorted(events, key=lambda event: event.start):
                 if "hlo_op" in event.stats:
                     kernel = self._kernel(event, event.name)
@@ -219,7 +219,7 @@ class _Reader:
                     else:
                         late_ends.append((event.start, name))
             unfinished += running.values()
-        waiting: dict[str, deque[Kernel]] = defaultdict(deque)
+        waiting: dict[str, deque[KernelRun]] = defaultdict(deque)
         for kernel in sorted(unfinished, key=lambda kernel: kernel.start):
             waiting[kernel.name].append(kernel)
         for end, name in sorted(late_ends):
@@ -232,16 +232,18 @@ class _Reader:
                 kernel.launched = began.setdefault(kernel.run, kernel.start)
         return devices
 
-    def _kernel(self, event: _Event, op: str) -> Kernel:
+    def _kernel(self, event: _Event, op: str) -> KernelRun:
         key = str(event.stats.get("program_id")), str(event.stats.get("hlo_module")), op
         if key not in self._described:
             self._described[key] = self._describe(key[0], op, event.stats)
         kind, like = self._described[key]
         kind = COMMUNICATION if is_collective(event.name) else kind
-        call = like and Call(like.op, like.scope, like.phase, like.work)
-        return Kernel(event.start, event.end, event.name, kind, event.start, call)
+        call = like and OpRun(like.op, like.scope, like.phase, like.work)
+        return KernelRun(event.start, event.end, event.name, kind, event.start, call)
 
-    def _describe(self, program_id: str, op: str, stats: dict[str, Any]) -> tuple[str, Call | None]:
+    def _describe(
+        self, program_id: str, op: str, stats: dict[str, Any]
+    ) -> tuple[str, OpRun | None]:
         if not op:
             return COMPUTE, None
         program = self._program(program_id)
@@ -257,8 +259,8 @@ class _Reader:
         if name == "transpose" and work and work.matmul_flops:  # XLA folded it into a product
             name = "dot_general"
         if is_collective(opcode):
-            return COMMUNICATION, Call(opcode, scope, phase)
-        return COPY if opcode == "copy-done" else COMPUTE, Call(name, scope, phase, work)
+            return COMMUNICATION, OpRun(opcode, scope, phase)
+        return COPY if opcode == "copy-done" else COMPUTE, OpRun(name, scope, phase, work)
 
 
 def _from_stats(op: str, stats: dict[str, Any]) -> Described:

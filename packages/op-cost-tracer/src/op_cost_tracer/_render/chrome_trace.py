@@ -9,14 +9,14 @@ from op_cost_tracer._analysis.rows import Collective, KernelRow
 from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._timing.estimate import TimedStep
 from op_cost_tracer._timing.schedule import COMPUTE
-from op_cost_tracer._timing.timeline import Timeline
+from op_cost_tracer._timing.timeline import PredictedTimeline
 
 _MICRO = 1e6
 _MOST_JOBS = 100_000
 
 
 def to_chrome_trace(step: TimedStep, hardware: Profile) -> str:
-    tracks, shown = Timeline(step, hardware, step.software).tracks(_MOST_JOBS)
+    tracks, shown = PredictedTimeline(step, hardware, step.software).tracks(_MOST_JOBS)
     title = f"{step.name} on {hardware.name} (estimated)"
     if shown < step._step.micro_batches:
         title += f", with {shown:,} of its {step._step.micro_batches:,} micro-batches"

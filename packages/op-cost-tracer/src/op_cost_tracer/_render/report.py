@@ -15,7 +15,7 @@ from op_cost_tracer._render.schedule_block import schedule_block
 from op_cost_tracer._render.summary import doubts, headline, notes, verdict
 from op_cost_tracer._timing.estimate import TimedStep
 from op_cost_tracer._timing.kernels import Times, peak
-from op_cost_tracer._timing.timeline import Timeline
+from op_cost_tracer._timing.timeline import PredictedTimeline
 from op_cost_tracer._util.units import format_bytes, format_count, format_seconds
 
 _MAX_DOTS, _MAX_ROWS = 300, 24
@@ -51,8 +51,8 @@ def page_blocks(report: TimedStep) -> Blocks:
     ]
 
 
-def _timeline(report: TimedStep) -> Timeline | None:
-    return Timeline(report, report.hardware, report.software) if report.hardware else None
+def _timeline(report: TimedStep) -> PredictedTimeline | None:
+    return PredictedTimeline(report, report.hardware, report.software) if report.hardware else None
 
 
 def _summary(report: TimedStep, with_no_verdict: str) -> Block:
@@ -140,7 +140,7 @@ def _layers(report: TimedStep, root: LayerNode) -> Block:
     }
 
 
-def _roofline(report: TimedStep, timeline: Timeline | None, root: LayerNode) -> Block:
+def _roofline(report: TimedStep, timeline: PredictedTimeline | None, root: LayerNode) -> Block:
     """One dot for all the kernels that do the same work, with the time of each of their layers."""
     paths = {layer: node.path for node in root.descendants() for layer in node.layers}
     layer_seconds = {node.path: node.times.seconds for node in root.descendants()}
@@ -183,7 +183,7 @@ def _roofline(report: TimedStep, timeline: Timeline | None, root: LayerNode) -> 
     }
 
 
-def _collectives(report: TimedStep, timeline: Timeline | None) -> Block | None:
+def _collectives(report: TimedStep, timeline: PredictedTimeline | None) -> Block | None:
     rows = timeline.collectives if timeline else [(row, 0.0, 0.0) for row in report.collectives]
     groups: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for row, seconds, exposed in rows:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from op_cost_tracer._render.blocks import Block
 from op_cost_tracer._timing.schedule import COMPUTE
-from op_cost_tracer._timing.timeline import LATER_TRIPS, TRANSFER, Event, Timeline
+from op_cost_tracer._timing.timeline import LATER_TRIPS, TRANSFER, Event, PredictedTimeline
 
 _MOST_JOBS, _MOST_TRACKS = 4000, 32
 _FINEST = 1 / 400  # of the step; narrower neighbours of one kind are drawn as one
@@ -21,7 +21,7 @@ class Bar(NamedTuple):
     busy: float = 1.0  # the share of its time in which the resource works
 
 
-def schedule_block(timeline: Timeline, micro_batches: int) -> Block | None:
+def schedule_block(timeline: PredictedTimeline, micro_batches: int) -> Block | None:
     events, shown = timeline.tracks(_MOST_JOBS)
     if COMPUTE in events:
         hint = "A gap in compute is time spent waiting for a transfer, or lost to one beside it."

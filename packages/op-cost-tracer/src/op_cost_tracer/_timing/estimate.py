@@ -13,7 +13,7 @@ from op_cost_tracer._hardware.profile import Profile
 from op_cost_tracer._software.software import Software
 from op_cost_tracer._timing.kernels import ASSUMED_HOST_BANDWIDTH, CAUSES, Times, peak, peak_dtype
 from op_cost_tracer._timing.machine import Machine
-from op_cost_tracer._timing.timeline import Timeline
+from op_cost_tracer._timing.timeline import PredictedTimeline
 from op_cost_tracer._util.dtypes import peak_name
 from op_cost_tracer._util.units import format_bytes, format_seconds
 
@@ -108,7 +108,7 @@ class TimedStep(StepCosts):
 
 
 def estimate(step: TimedStep, hardware: Profile, tokens: int | None) -> Estimate:
-    timing = Timeline(step, hardware, step.software)
+    timing = PredictedTimeline(step, hardware, step.software)
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(CAUSES))
     for kernel, times in timing.kernels:
         for cause, seconds in enumerate(times):
@@ -177,7 +177,7 @@ def _pool_notes(step: StepCosts, machine: Machine) -> Iterator[str]:
         )
 
 
-def _method_doubts(timing: Timeline) -> Iterator[str]:
+def _method_doubts(timing: PredictedTimeline) -> Iterator[str]:
     """Where much of the time goes to kernels whose rates no measurement backs."""
     machine, seconds = timing.machine, defaultdict[str, float](float)
     for kernel, times in timing.kernels:

@@ -1,4 +1,4 @@
-"""`Timeline`: the timed kernels and transfers of a step, on their resources."""
+"""`PredictedTimeline`: the timed kernels and transfers of a step, on their resources."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Tracks(NamedTuple):
     micro_batches: int  # that are shown, which in a long pipeline are not all
 
 
-class Timeline:
+class PredictedTimeline:
     """A step's predicted run. Estimates, pages and traces are all read from this.
 
     `kernels` and `collectives` are the rows of the stage that works longest, as in a `Timing`.
