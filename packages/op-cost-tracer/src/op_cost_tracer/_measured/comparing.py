@@ -128,7 +128,7 @@ class Joined:
 
 
 def from_report(report: TimedStep, hardware: Profile) -> Expected:
-    run = predicted.Timeline(report, hardware, report.software)
+    run = predicted.PredictedTimeline(report, hardware, report.software)
     sums: dict[str, dict[str, float]] = {"layer": defaultdict(float), "phase": defaultdict(float)}
     # The wait for the host is in the kernels' times here, but in the gaps of a trace.
     in_kernels = sum(times.seconds for _, times in run.kernels)

@@ -14,7 +14,7 @@ from op_cost_tracer._measured.intervals import Intervals
 from op_cost_tracer._measured.ops import MeasuredOp
 from op_cost_tracer._timing.kernels import kernel_times
 from op_cost_tracer._timing.machine import Machine
-from op_cost_tracer._timing.timeline import Timeline
+from op_cost_tracer._timing.timeline import PredictedTimeline
 from op_cost_tracer._util.toml_form import Origin
 
 P = TypeVar("P", bound=Profile)
@@ -104,7 +104,7 @@ def _paging_bandwidth(joined: Joined, hardware: Profile, seconds: float) -> floa
     """By the report's bytes if it has any, as those of other sizes will be predicted alike."""
     if not seconds:
         return 0.0
-    predicted = joined.report and Timeline(joined.report, hardware, joined.report.software)
+    predicted = joined.report and PredictedTimeline(joined.report, hardware, joined.report.software)
     if predicted and predicted.fresh_bytes:
         return predicted.fresh_bytes / seconds
     return joined.fresh_bytes() / seconds
@@ -118,7 +118,7 @@ def _time_between_ops(joined: Joined, hardware: Profile) -> float:
     if joined.report is None:
         launches = sum(len(op.work) for op in joined.ops)
     else:
-        kernels = Timeline(joined.report, hardware, joined.report.software).kernels
+        kernels = PredictedTimeline(joined.report, hardware, joined.report.software).kernels
         launches = joined.steps * sum(row.runs for row, _ in kernels)
     return float(gaps + unknown) / max(launches, 1)
 
@@ -127,7 +127,7 @@ def _predicted(joined: Joined, profile: Profile, kernel_class: str) -> float:
     """The seconds of one class in a step. On a CPU, a launch lies between the kernels."""
     launch = 0.0 if joined.on_cpu else profile.launch
     if joined.report is not None:
-        kernels = Timeline(joined.report, profile, joined.report.software).kernels
+        kernels = PredictedTimeline(joined.report, profile, joined.report.software).kernels
         return sum(
             times.compute + times.memory + launch * row.runs
             for row, times in kernels
