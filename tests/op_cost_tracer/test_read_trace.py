@@ -205,7 +205,7 @@ def test_a_bad_file_gets_one_line(tmp_path, op_cost, monkeypatch, data, cause):
 @pytest.mark.parametrize("form", ["kineto", "xplane"])
 def test_fuzzed_files_are_read_or_refused(tmp_path, recorded, form):
     draw, path, refusals = random.Random(0), tmp_path / "fuzzed", []
-    for _ in range(60):
+    for turn in range(60):
         if form == "kineto":
             trace = by_hand(draw.random() < 0.5)
             for item in draw.choices(trace["traceEvents"], k=2):
@@ -216,7 +216,8 @@ def test_fuzzed_files_are_read_or_refused(tmp_path, recorded, form):
         else:
             data = bytearray(next(recorded.rglob("*.xplane.pb")).read_bytes())
             data[draw.randrange(len(data))] = draw.randrange(256)
-            path.write_bytes(data)
+            # Each recording differs, and most of its bytes can change unnoticed. A cut cannot.
+            path.write_bytes(data if turn % 6 else data[: draw.randrange(2, 100)])
         try:
             assert "A step takes" in str(compare(path, hardware="h100"))
         except ValueError as error:
