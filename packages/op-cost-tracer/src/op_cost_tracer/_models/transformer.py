@@ -26,9 +26,10 @@ Cache = tuple[Array, ...]  # of one group of layers; each array is (layer, batch
 # Takes a layer's weights, a value carried from layer to layer, and the group's and layer's numbers.
 Tap = Callable[[Params, Any, int, Array | int], tuple[Params, Any]]
 
+_SAVE_DOTS = jax.checkpoint_policies.save_only_these_names("qkv", "dot", "attention")
 _POLICIES = {
-    "dots": jax.checkpoint_policies.save_only_these_names("qkv", "dot", "attention"),
-    "alternate": jax.checkpoint_policies.save_only_these_names("qkv", "dot", "attention"),
+    "dots": _SAVE_DOTS,
+    "alternate": _SAVE_DOTS,  # under which `Bound.linear` names only every second projection
     "projections": jax.checkpoint_policies.save_only_these_names("qkv", "dot"),
     "qkv": jax.checkpoint_policies.save_only_these_names("qkv", "attention"),
     "full": None,

@@ -200,12 +200,7 @@ def _profile_doubts(step: StepCosts, hardware: Profile) -> Iterator[str]:
             f"The step offloads to the host, but {hardware.name} has no host_bandwidth, so "
             f"{format_bytes(ASSUMED_HOST_BANDWIDTH)}/s is assumed."
         )
-    double = sum(row.cost.flops for row in step._ops if row.dtype in ("float64", "complex128"))
-    if (
-        hardware.platform
-        and "float64" not in hardware.vector
-        and double > _NOTABLE * step.per_device.flops
-    ):
+    if hardware.platform and "float64" not in hardware.vector and _much_in_float64(step):
         yield (
             f"The step computes in float64, but {hardware.name} has no peak for that. Chips with "
             "little or no hardware for it are tens of times slower than shown."
@@ -215,3 +210,8 @@ def _profile_doubts(step: StepCosts, hardware: Profile) -> Iterator[str]:
             f"The step has float32 matmuls at full precision, but {hardware.name} has no "
             "matmul.float32_highest. On a GPU or TPU they are several times slower than shown."
         )
+
+
+def _much_in_float64(step: StepCosts) -> bool:
+    flops = sum(row.cost.flops for row in step._ops if row.dtype in ("float64", "complex128"))
+    return flops > _NOTABLE * step.per_device.flops

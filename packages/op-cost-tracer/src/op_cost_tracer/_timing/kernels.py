@@ -14,7 +14,8 @@ from op_cost_tracer._util.dtypes import dtype_bits, peak_name
 
 CAUSES = ("compute", "memory", "communication", "launch")
 ASSUMED_HOST_BANDWIDTH = 32e9  # PCIe 4.0 x16, for a profile that gives none
-_ATTENTION, _USUAL = Method("attention"), Rates()
+_ATTENTION = Method("attention")
+_NO_METHOD = 0, 0.0, Rates()
 
 
 class Times(NamedTuple):
@@ -72,11 +73,7 @@ def kernel_times(
     if kernel.kernel_class in HOST_COPIES:
         bandwidth = (hardware.host_bandwidth or ASSUMED_HOST_BANDWIDTH) * efficiency.links
         return Times(communication=kernel.bytes_moved / bandwidth + hardware.launch)
-    method = kernel.method or (_ATTENTION if kernel.kernel_class == "attention" else None)
-    rates = methods.get(method.name) if methods and method else None
-    if method is None or rates is None:
-        method, rates = _ATTENTION, _USUAL
-
+    elements, extra_passes, rates = _method_of(kernel, methods)
     compute = _arithmetic_seconds(kernel, hardware) / rates.arithmetic
     if rates.portable:
         compute /= efficiency.portable
@@ -86,13 +83,23 @@ def kernel_times(
         # A matmul cannot fully hide its loads behind its arithmetic.
         seconds += efficiency.ridge * min(compute, memory)
     if rates.instructions:
-        issuing = rates.instructions * method.elements / _instruction_rate(hardware)
+        issuing = rates.instructions * elements / _instruction_rate(hardware)
         compute, seconds = max(compute, issuing), max(seconds, issuing)
-    extra = method.extra_passes * memory
-    launch = hardware.launch * (1 + rates.startup + rates.launches * method.elements)
+    extra = extra_passes * memory
+    launch = hardware.launch * (1 + rates.startup + rates.launches * elements)
     if compute >= memory:
         return Times(compute=seconds, memory=extra, launch=launch)
     return Times(memory=seconds + extra, launch=launch)
+
+
+def _method_of(
+    kernel: KernelRow, methods: Mapping[MethodName, Rates] | None
+) -> tuple[int, float, Rates]:
+    """The elements and the extra passes of a kernel's method, and the software's rates for it."""
+    method = kernel.method or (_ATTENTION if kernel.kernel_class == "attention" else None)
+    if method is None or not methods or method.name not in methods:
+        return _NO_METHOD
+    return method.elements, method.extra_passes, methods[method.name]
 
 
 def _arithmetic_seconds(kernel: KernelRow, hardware: Profile) -> float:
